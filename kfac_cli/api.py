@@ -1,0 +1,213 @@
+"""The public functions. They take anything NumPy can make an array of, and never change it.
+
+Arithmetic is in float64. A result is float32 when every input is a float of at most 32 bits,
+and float64 otherwise.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kfac_cli.arrays import Array, Floats, InMemory
+from kfac_cli.choices import DampingMode, FloatType, GroupLayout, Normalize, choose
+from kfac_cli.core import algebra, preconditioning, statistics
+from kfac_cli.core.accumulate import run_here
+from kfac_cli.core.batch import channel_samples, pair_up
+from kfac_cli.core.conditioning import analyse
+from kfac_cli.core.difference import Comparison, Tolerance
+from kfac_cli.core.geometry import Geometry, PairLike
+from kfac_cli.core.precision import narrow, result_type
+from kfac_cli.core.regularization import Bounds, regularize
+from kfac_cli.core.survey import frobenius, is_square
+from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, require_range
+
+
+def conv_kfac_update(
+    input_patches: ArrayLike,
+    output_gradients: ArrayLike,
+    kernel_size: PairLike | None,
+    stride: PairLike = (1, 1),
+    padding: PairLike = (0, 0),
+    *,
+    dilation: PairLike = (1, 1),
+    bias: bool = False,
+    channel_axis: int | None = None,
+) -> Array:
+    """gradients^T @ patches / samples, shaped [out, in]; zeros when there are no samples.
+
+    The arrays are [samples, in] and [samples, out], or any other pair that `kfac conv-stat` takes.
+    """
+    geometry = Geometry.parse(kernel_size, stride, padding, dilation)
+    arrays = _wrap(input_patches, "input_patches"), _wrap(output_gradients, "output_gradients")
+    layer = statistics.LayerSamples([pair_up(*arrays, geometry, channel_axis)], geometry, 1, bias)
+    return _typed(_cross(layer)[0], *arrays)
+
+
+def grouped_conv_kfac(
+    input: ArrayLike, gradients: ArrayLike, num_groups: int, layout: str = "dense"
+) -> Array:
+    """gradients^T @ input / samples for each group of contiguous columns.
+
+    `input` is [samples, in] and `gradients` [samples, out]. The `dense` layout is block-diagonal
+    [out, in], and `weight` is [out, in / groups]. OptiRS returns the transpose of `dense`, which
+    is `in-out` here. With no samples the result is zeros.
+    """
+    arrangement = choose(GroupLayout, "layout", layout)
+    arrays = _wrap(input, "input"), _wrap(gradients, "gradients")
+    layer = statistics.LayerSamples([pair_up(*arrays, Geometry())], Geometry(), num_groups)
+    return _typed(statistics.arrange(_cross(layer), arrangement), *arrays)
+
+
+def batchnorm_statistics(
+    input: ArrayLike, eps: float = 0.0, *, channel_axis: int | None = None
+) -> tuple[Array, Array]:
+    """Each channel's mean, and its biased variance plus `eps`, of `input` [samples, channels].
+
+    With no samples the mean is 0 and the variance 1.
+    """
+    require_range("eps", eps, 0)
+    array = _wrap(input, "input")
+    samples = channel_samples(array, channel_axis)
+    if not array.size:
+        return _typed(np.zeros(samples.features), array), _typed(np.ones(samples.features), array)
+    moments = run_here(statistics.moment_tasks([samples]))
+    return _typed(moments.mean, array), _typed(moments.squares / moments.count + eps, array)
+
+
+def kronecker_factors(
+    input: ArrayLike,
+    gradients: ArrayLike,
+    *,
+    kernel: PairLike | None = None,
+    stride: PairLike = 1,
+    padding: PairLike = 0,
+    dilation: PairLike = 1,
+    bias: bool = False,
+    groups: int = 1,
+    normalize: str = "samples",
+    grad_scale: float = 1.0,
+    channel_axis: int | None = None,
+) -> tuple[Array, Array]:
+    """A = sum(a a^T) [in, in] and G = sum(g g^T) [out, out], divided as `normalize` says.
+
+    The keywords are the options of `kfac factors`. With several groups, A and G are stacks.
+    With no samples they are zeros.
+    """
+    require_range("grad_scale", grad_scale)
+    geometry = Geometry.parse(kernel, stride, padding, dilation)
+    arrays = _wrap(input, "input"), _wrap(gradients, "gradients")
+    batch = pair_up(*arrays, geometry, channel_axis)
+    layer = statistics.LayerSamples([batch], geometry, groups, bias)
+    divisors = layer.divisors(choose(Normalize, "normalize", normalize))
+    if layer.samples:
+        a, g = statistics.normalized(run_here(layer.factor_tasks()), divisors, grad_scale)
+    else:
+        a, g = (np.zeros((groups, n, n)[groups == 1 :]) for n in (layer.group_in, layer.group_out))
+    return _typed(a, *arrays), _typed(g, *arrays)
+
+
+def precondition(
+    gradient: ArrayLike,
+    a: ArrayLike,
+    g: ArrayLike,
+    *,
+    damping: float = 0.0,
+    damping_mode: str = "factor",
+    precision: str | None = None,
+) -> Array:
+    """G^-1 @ gradient @ A^-1 under damping, in the shape of `gradient`.
+
+    `gradient` is [out, in] or [out, c, kh, kw]; `a` and `g` are matrices, or stacks by group.
+    The keywords are the options of `kfac precondition`.
+    """
+    mode = choose(DampingMode, "damping_mode", damping_mode)
+    rounding = None if precision is None else choose(FloatType, "precision", precision)
+    arrays = _wrap(gradient, "gradient"), _wrap(a, "a"), _wrap(g, "g")
+    return _typed(preconditioning.precondition(*arrays, damping, mode, rounding).update, *arrays)
+
+
+def eigenvalue_regularization(matrix: ArrayLike, min_eigenvalue: float) -> Array:
+    """The symmetric part of `matrix` [n, n], with no eigenvalue below `min_eigenvalue`."""
+    bounds, array = Bounds(min_eigenvalue), _wrap(matrix, "matrix")
+    bounds.validate()
+    algebra.require_shape(array, array.ndim == 2 and is_square(array.shape), "a square matrix")
+    result = regularize(array, bounds, 0.0, result_type([array.dtype]))
+    assert result is not None
+    return result.matrix
+
+
+def clamp_eigenvalues(eigenvalues: ArrayLike, min_val: float, max_val: float) -> Array:
+    """The vector `eigenvalues` [n], held within [min_val, max_val]."""
+    array = _wrap(eigenvalues, "eigenvalues")
+    return _typed(algebra.clamp(array, min_val, max_val, result_type([array.dtype])), array)
+
+
+def condition_number_svd_approx(matrix: ArrayLike) -> float:
+    """The exact 2-norm condition number of `matrix` [m, n]: inf if singular, nan if not finite."""
+    array = _wrap(matrix, "matrix")
+    algebra.require_shape(array, array.ndim == 2 and array.size > 0, "a matrix with entries")
+    return analyse(array).damped().condition
+
+
+def matrices_approx_equal(a: ArrayLike, b: ArrayLike, tolerance: float) -> bool:
+    """Is every |a - b| at most `tolerance`? False for different shapes, NaN or Inf."""
+    require_range("tolerance", tolerance, 0)
+    return Comparison(Tolerance(tolerance, 0.0)).judge(_wrap(a, "a"), _wrap(b, "b")).passed
+
+
+def kronecker_product_approx(a: ArrayLike, b: ArrayLike) -> Array:
+    """The exact Kronecker product of `a` [m, n] and `b` [p, q], shaped [m p, n q]."""
+    arrays = _wrap(a, "a"), _wrap(b, "b")
+    return _typed(algebra.kron(*arrays), *arrays)
+
+
+def exponential_moving_average(current_value: ArrayLike, new_value: ArrayLike, decay: float) -> Any:
+    """decay * current_value + (1 - decay) * new_value, for two scalars or two like arrays."""
+    arrays = _wrap(current_value, "current_value"), _wrap(new_value, "new_value")
+    average = algebra.moving_average(*arrays, decay)
+    return _typed(average, *arrays) if average.ndim else float(average)
+
+
+def trace(matrix: ArrayLike) -> float:
+    """The sum of the main diagonal of `matrix` [m, n]."""
+    array = _wrap(matrix, "matrix")
+    algebra.require_shape(array, array.ndim == 2, "a 2-D matrix")
+    return float(np.trace(array.values, dtype=np.float64))
+
+
+def frobenius_norm(matrix: ArrayLike) -> float:
+    """The root of the sum of squares, without overflow on the way."""
+    return frobenius(_wrap(matrix, "matrix").values)
+
+
+def diag_matrix(diagonal: ArrayLike) -> Array:
+    """The [n, n] matrix with the vector `diagonal` [n] on its diagonal."""
+    array = _wrap(diagonal, "diagonal")
+    return _typed(algebra.diagonal(array), array)
+
+
+def symmetrize(matrix: ArrayLike) -> Array:
+    """(M + M^T) / 2 of `matrix` [n, n]."""
+    array = _wrap(matrix, "matrix")
+    return _typed(algebra.symmetric_part(array), array)
+
+
+def _wrap(values: ArrayLike, label: str) -> InMemory:
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise DimensionMismatchError(f"{label} is not rectangular: {error}") from error
+    if array.dtype.kind not in "fiub":
+        raise InvalidParameterError(f"{label} must hold real numbers, not {array.dtype}.")
+    return InMemory(array, label)
+
+
+def _typed(result: Floats, *inputs: InMemory) -> Array:
+    return narrow(result, result_type(array.dtype for array in inputs))
+
+
+def _cross(layer: statistics.LayerSamples) -> Floats:
+    if not layer.samples:
+        return np.zeros((layer.groups, layer.group_out, layer.group_in))
+    return run_here(layer.cross_tasks()).terms[0] / layer.samples

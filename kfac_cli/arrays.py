@@ -1,0 +1,159 @@
+"""The lazy array that every format and layout yields, and the views built on it."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Floats = NDArray[np.float64]
+Shape = tuple[int, ...]
+Box = tuple[slice, ...]
+
+# Entries in a block: its float64 copy then stays in a core's own cache.
+BLOCK = 2**17
+
+
+class LazyArray(ABC):
+    """A shape and a stored type, whose values are read a box at a time.
+
+    Instances are small and can be pickled, so that a worker can read the same data.
+    """
+
+    label = "the array"  # how messages name it
+    unit = 1.0  # what the stored values were multiplied by
+    row_major = True  # are blocks along the first axis the cheap ones to read?
+    concurrent = True  # do several threads read faster than one?
+
+    def __init__(self, shape: Sequence[int], dtype: str) -> None:
+        self.shape: Shape = tuple(int(n) for n in shape)
+        self.dtype = dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self, box: Box = ()) -> Array:
+        """The values in `box`, which may leave out trailing axes. Callers must not change them.
+
+        They come in native byte order, and bfloat16 comes as float32.
+        """
+        whole = box + (slice(None),) * (self.ndim - len(box))
+        return self._read(
+            tuple(slice(*s.indices(n)[:2]) for s, n in zip(whole, self.shape, strict=True))
+        )
+
+    @abstractmethod
+    def _read(self, box: Box) -> Array:
+        """As `read`, given an explicit start and stop on every axis."""
+
+    def load(self) -> Floats:
+        """A fresh float64 copy of the whole array, with no second copy on the way."""
+        values = np.empty(self.shape)
+        for box in boxes(self):
+            values[box] = self.read(box)
+        return values
+
+
+class InMemory(LazyArray):
+    def __init__(self, values: Array, label: str = "the result") -> None:
+        super().__init__(values.shape, values.dtype.name)
+        self.values, self.label = values, label
+
+    def _read(self, box: Box) -> Array:
+        return np.asarray(self.values[box])
+
+
+class View(LazyArray):
+    """An array worked out from `base`, which keeps its stored type and its reading habits."""
+
+    def __init__(self, base: LazyArray, shape: Sequence[int]) -> None:
+        super().__init__(shape, base.dtype)
+        self.base, self.label, self.unit = base, base.label, base.unit
+        self.row_major, self.concurrent = base.row_major, base.concurrent
+
+
+class Corner(View):
+    """The leading `shape` entries of `base`."""
+
+    def _read(self, box: Box) -> Array:
+        return self.base.read(box)
+
+
+class Member(View):
+    """`base[index]`: one matrix of a stack."""
+
+    def __init__(self, base: LazyArray, index: int) -> None:
+        super().__init__(base, base.shape[1:])
+        self.index, self.label = index, f"{base.label}/{index}"
+
+    def _read(self, box: Box) -> Array:
+        return self.base.read((slice(self.index, self.index + 1), *box)).reshape(extent(box))
+
+
+class Permuted(View):
+    """`base.transpose(axes)`."""
+
+    def __init__(self, base: LazyArray, axes: Sequence[int]) -> None:
+        super().__init__(base, [base.shape[axis] for axis in axes])
+        self.axes, self.row_major = tuple(axes), False
+
+    def _read(self, box: Box) -> Array:
+        stored = tuple(box[self.axes.index(axis)] for axis in range(self.ndim))
+        return self.base.read(stored).transpose(self.axes)
+
+
+class Divided(View):
+    """`base / divisor`, in float64."""
+
+    def __init__(self, base: LazyArray, divisor: float) -> None:
+        super().__init__(base, base.shape)
+        self.divisor, self.unit = divisor, base.unit / abs(divisor)
+
+    @np.errstate(all="ignore")
+    def _read(self, box: Box) -> Array:
+        return np.asarray(np.divide(self.base.read(box), self.divisor, dtype=np.float64))
+
+
+def extent(box: Box) -> Shape:
+    return tuple(s.stop - s.start for s in box)
+
+
+def boxes(*arrays: LazyArray) -> Iterator[Box]:
+    """Boxes that cover arrays of one shape, cut to suit the way they are stored."""
+    shape = arrays[0].shape
+    if all(array.row_major for array in arrays):
+        return row_boxes(shape)
+    # Near-cubes give long runs whichever axis is the fastest.
+    steps = list(shape)
+    while math.prod(steps) > 8 * BLOCK:
+        longest = steps.index(max(steps))
+        steps[longest] = -(-steps[longest] // 2)
+    return _grid(shape, steps)
+
+
+def row_boxes(shape: Shape, entries: int = 0) -> Iterator[Box]:
+    """Boxes of about `entries` that follow one another in C order."""
+    steps, room = [], entries or BLOCK
+    for length in reversed(shape):
+        steps.append(max(1, min(length, room)))
+        room //= max(1, length)
+    return _grid(shape, steps[::-1])
+
+
+def _grid(shape: Shape, steps: Sequence[int]) -> Iterator[Box]:
+    if 0 in shape:
+        return iter(())
+    cuts = [
+        [slice(start, min(start + step, length)) for start in range(0, length, step)]
+        for length, step in zip(shape, steps, strict=True)
+    ]
+    return itertools.product(*cuts)

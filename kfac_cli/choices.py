@@ -1,0 +1,56 @@
+"""The options that take one of a few words, shared by the command line and the Python API."""
+
+from enum import StrEnum
+from typing import TypeVar
+
+from kfac_cli.errors import InvalidParameterError
+
+
+class DampingMode(StrEnum):
+    FACTOR = "factor"
+    PI = "pi"
+    EXACT = "exact"
+
+
+class GroupLayout(StrEnum):
+    DENSE = "dense"
+    WEIGHT = "weight"
+    IN_OUT = "in-out"
+
+
+class Normalize(StrEnum):
+    SAMPLES = "samples"
+    EXAMPLES = "examples"
+    NONE = "none"
+
+
+class FloatType(StrEnum):
+    FLOAT64 = "float64"
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+
+class ResultType(StrEnum):
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    CSV = "csv"
+    MARKDOWN = "markdown"
+    JUNIT = "junit"
+    GITHUB = "github"
+
+
+Choice = TypeVar("Choice", bound=StrEnum)
+
+
+def choose(kind: type[Choice], name: str, value: object) -> Choice:
+    """The member of `kind` that `value` spells, or an error that lists the members."""
+    for member in kind:
+        if member == value:
+            return member
+    raise InvalidParameterError(f"{name} must be one of {', '.join(kind)}, not {value!r}.")

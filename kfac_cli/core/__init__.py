@@ -1,0 +1,1 @@
+"""Mathematics on arrays. No paths and no printing."""

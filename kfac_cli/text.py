@@ -1,0 +1,61 @@
+"""Small pieces of wording shared by messages and tables."""
+
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+
+def plain(text: str) -> str:
+    """`text` with its control characters spelt out, so that a name cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def natural(name: str) -> tuple[list[tuple[int, str] | str], str]:
+    """A sort key that puts `l2` before `l10`."""
+    parts = re.split(r"([0-9]+)", name)
+    digits = [part.lstrip("0") for part in parts]
+    return [(len(digits[i]), digits[i]) if i % 2 else p for i, p in enumerate(parts)], name
+
+
+def matches(patterns: Iterable[str], names: Sequence[str]) -> bool:
+    """Does any glob match any of the names? `*` crosses `/`."""
+    # A name such as blocks[0] also matches itself, though as a glob it would not.
+    globs = [pattern.lstrip("/") for pattern in patterns]
+    return any(name == glob or fnmatchcase(name, glob) for glob in globs for name in names)
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def some(items: Iterable[object], limit: int = 5) -> str:
+    """The first few items, and how many more there are."""
+    words = [str(item) for item in items]
+    if len(words) <= limit + 1:
+        return ", ".join(words)
+    return f"{', '.join(words[:limit])} and {len(words) - limit} more"
+
+
+def nearest(word: str, known: Iterable[str], limit: int = 3) -> str:
+    """A sentence that offers the closest of `known`, or nothing when none is close."""
+    close = difflib.get_close_matches(word, list(known), n=limit, cutoff=0.5)
+    return f" Did you mean {' or '.join(close)}?" if close else ""
+
+
+def dims(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def byte_size(size: float) -> str:
+    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size >= scale:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size:.0f} bytes"
+
+
+def join(*parts: str) -> str:
+    """A path inside a source, from parts that may be empty."""
+    return "/".join(part for part in parts if part)
