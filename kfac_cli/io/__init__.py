@@ -1,0 +1,1 @@
+"""Addresses, file formats, library layouts and atomic writing."""

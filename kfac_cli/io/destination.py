@@ -1,0 +1,132 @@
+"""Where `-o` points, what it may replace, and which writer it needs."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from kfac_cli.arrays import LazyArray
+from kfac_cli.errors import KfacError, OutputError
+from kfac_cli.io import atomic, npy
+from kfac_cli.io.address import clean_name
+from kfac_cli.io.formats import is_hdf5, read_file
+from kfac_cli.text import join, some
+
+STDOUT = "-"
+KINDS = {"npy": "npy", "npz": "npz", "safetensors": "safetensors", "h5": "hdf5", "hdf5": "hdf5"}
+Items = Iterable[tuple[str, LazyArray]]
+
+
+class Destination(NamedTuple):
+    path: str
+    kind: str
+    group: str = ""
+    force: bool = False
+
+    @classmethod
+    def parse(cls, text: str, force: bool) -> "Destination":
+        if text == STDOUT:
+            if sys.stdout.isatty():
+                raise OutputError("-o - writes a binary .npy, so send it to a pipe or a file.")
+            return cls(text, "npy")
+        inner = re.fullmatch(r"(.*?\.(?:h5|hdf5)):(.*)", text, re.I | re.S)
+        if inner and not os.path.exists(text):
+            return cls(inner[1], "hdf5", clean_name(inner[2]), force)
+        kind = KINDS.get(os.path.splitext(text)[1][1:].lower())
+        if kind is None:
+            raise OutputError(
+                f"cannot tell a format from -o {text}. "
+                "Use FILE.npy, FILE.npz, FILE.safetensors, FILE.h5 or FILE.h5:NAME."
+            )
+        return cls(text, kind, "", force)
+
+    def place(self, name: str, single: bool) -> str:
+        """Where the result `name` goes. A `single` result takes the name after the colon."""
+        return self.group if single and self.group else join(self.group, name)
+
+    def is_file(self, path: str) -> bool:
+        return all(map(os.path.isfile, (path, self.path))) and os.path.samefile(path, self.path)
+
+    def check(self, names: Sequence[str], inputs: Iterable[str] = ()) -> None:
+        """Refuse, before any work is done, what `write` would have to refuse."""
+        if self.kind == "npy" and len(names) != 1:
+            raise OutputError(
+                f"-o {self.path} holds one array, but the result has {len(names)} "
+                f"({some(names)}). Write to FILE.h5, FILE.npz or FILE.safetensors."
+            )
+        if self.path == STDOUT:
+            return
+        with writing(self.path):
+            if self._adding():
+                from kfac_cli.io import hdf5_write
+
+                hdf5_write.require_free(self.path, self.path, names, self.force)
+                return
+            require_writable(self.path, self.force)
+            if any(map(self.is_file, inputs)):
+                held = list(read_file(self.path).arrays)
+                lost = [name for name in held if name not in names]
+                if lost and len(held) > 1:
+                    raise OutputError(
+                        f"{self.path} is also an input, and replacing it would lose {some(lost)}. "
+                        "Write to another file."
+                    )
+
+    def write(
+        self, names: Sequence[str], items: Items, attributes: Mapping[str, dict[str, Any]]
+    ) -> None:
+        """Write `items`, one at a time. `attributes` is read after the last of them."""
+        with writing(self.path):
+            if self.path == STDOUT:
+                npy.write(sys.stdout.buffer, items)
+                sys.stdout.buffer.flush()
+                return
+            # Through a symbolic link, so that the link stays one.
+            real = os.path.realpath(self.path)
+            with atomic.turn(real):
+                self.check(names)
+                adding = self._adding()
+                if adding:
+                    atomic.require_idle(real, self.path)
+                with atomic.replacing(real, keep=adding) as stream:
+                    if self.kind == "hdf5":
+                        from kfac_cli.io import hdf5_write
+
+                        hdf5_write.write(stream, items, attributes)
+                    elif self.kind == "safetensors":
+                        from kfac_cli.io import safetensors
+
+                        text = {k: v for k, v in attributes.get("", {}).items() if type(v) is str}
+                        safetensors.write(stream, items, text)
+                    elif self.kind == "npz":
+                        from kfac_cli.io import npz
+
+                        npz.write(stream, items)
+                    else:
+                        npy.write(stream, items)
+
+    def _adding(self) -> bool:
+        return self.kind == "hdf5" and os.path.isfile(self.path) and is_hdf5(self.path)
+
+
+def require_writable(path: str, force: bool) -> None:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise OutputError(f"{path} is a folder or a device. Name a file to write.")
+    if os.path.exists(path) and not force:
+        raise OutputError(f"{path} already exists. Add --force to replace it.")
+    if not os.path.isdir(folder := os.path.dirname(path) or "."):
+        raise OutputError(f"cannot write {path}: the folder {folder} does not exist. Create it.")
+
+
+@contextmanager
+def writing(label: str) -> Iterator[None]:
+    """Turn the failures of a disk or of a format's library into one message."""
+    try:
+        yield
+    except KfacError:
+        raise
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise OutputError(f"cannot write {label}: {reason}. Nothing was changed.") from error

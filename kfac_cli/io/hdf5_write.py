@@ -1,0 +1,67 @@
+"""Adds arrays to an HDF5 file. It works on the private copy that `atomic` provides."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from kfac_cli.arrays import LazyArray, row_boxes
+from kfac_cli.errors import OutputError
+from kfac_cli.io.contents import NotNumbers
+from kfac_cli.io.hdf5 import h5py  # type: ignore[attr-defined]
+from kfac_cli.io.strided import BFLOAT16
+
+
+def require_free(path: str, label: str, names: Iterable[str], force: bool) -> None:
+    """Refuse names that would replace something in the file at `path`, unless `force` is set."""
+    with h5py.File(path, "r", locking=False) as file:
+        for name in names:
+            taken = _obstacle(file, name)
+            if taken and not force:
+                raise OutputError(f"{label}:{taken} already exists. Add --force to replace it.")
+
+
+def write(
+    stream: IO[bytes],
+    items: Iterable[tuple[str, LazyArray]],
+    attributes: Mapping[str, dict[str, Any]],
+) -> None:
+    """Write into `stream`, which is empty or holds an HDF5 file. Taken names are replaced."""
+    mode = "r+" if stream.seek(0, os.SEEK_END) else "w"
+    # The 1.8 format is the oldest that holds attributes of any size.
+    with h5py.File(stream, mode, libver=("v108", "latest")) as file:
+        for name, array in items:
+            if taken := _obstacle(file, name):
+                del file[taken]
+            _write_dataset(file, name, array)
+        for name, values in attributes.items():
+            if values:
+                node = file[name or "/"] if (name or "/") in file else file.create_group(name)
+                node.attrs.update(values)
+
+
+def _obstacle(file: Any, name: str) -> str | None:
+    """What stands where `name` would go: the name itself, or a parent that is not a group."""
+    parts = name.split("/")
+    for depth in range(1, len(parts) + 1):
+        path = "/".join(parts[:depth])
+        link = file.get(path, getlink=True)
+        if link is None:
+            return None
+        if path != name and isinstance(link, h5py.ExternalLink):
+            raise OutputError(f"{path} is a link into {link.filename}. Write to that file itself.")
+        if path == name or not isinstance(file.get(path), h5py.Group):
+            break
+    return path
+
+
+def _write_dataset(file: Any, name: str, array: LazyArray) -> None:
+    if isinstance(array, NotNumbers) and array.fetch:
+        values = np.asarray(array.fetch())
+        file[name] = values.astype(h5py.string_dtype()) if values.dtype.kind == "U" else values
+        return
+    dtype = "float32" if array.dtype == BFLOAT16 else array.dtype
+    dataset = file.create_dataset(name, array.shape, dtype)
+    for box in row_boxes(array.shape, 2**20):
+        dataset[box] = array.read(box)
