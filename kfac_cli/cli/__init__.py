@@ -1,0 +1,1 @@
+"""The Typer app: options, help, and the mapping of errors to exit codes."""

@@ -1,0 +1,106 @@
+"""The command tree, and the one place where errors become exit codes."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from kfac_cli import __version__
+from kfac_cli.cli import diagnose, matrix, statistics, transform
+from kfac_cli.cli.groups import Command, expand
+from kfac_cli.cli.view import say
+from kfac_cli.errors import KfacError
+
+TROUBLE = 2
+COMMANDS: dict[str, Command] = {
+    "conv-stat": statistics.conv_stat,
+    "grouped": statistics.grouped,
+    "bn-stats": statistics.bn_stats,
+    "factors": statistics.factors,
+    "inspect": diagnose.inspect,
+    "condition": diagnose.condition,
+    "spectrum": diagnose.spectrum,
+    "check": diagnose.check,
+    "compare": diagnose.compare,
+    "regularize": transform.regularize,
+    "precondition": transform.precondition,
+}
+MATRIX_COMMANDS: list[Command] = [
+    matrix.kron,
+    matrix.ema,
+    matrix.diag,
+    matrix.symmetrize,
+    matrix.clamp,
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kfac {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Diagnostics for K-FAC: statistics, conditioning and comparisons of dumped matrices.
+
+    A source is FILE, FILE:NAME, a folder, or - for a .npy on standard input. kfac reads .npy,
+    .npz, HDF5, safetensors and PyTorch checkpoints.
+
+    Exit codes: 0 fine, 1 a gate failed, 2 trouble.
+    """
+
+
+def build(only: str | None = None) -> typer.Typer:
+    """The app; with `only` that command, since Typer sets up every option that it is given."""
+    # Rich's help would take `[out, in]` for markup.
+    app = typer.Typer(
+        callback=_root,
+        add_completion=False,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name, function in COMMANDS.items():
+        if only not in COMMANDS or name == only:
+            app.command(name)(expand(function))
+    if only not in COMMANDS:
+        group = typer.Typer(help=matrix.__doc__, no_args_is_help=True, rich_markup_mode=None)
+        for function in MATRIX_COMMANDS:
+            group.command()(expand(function))
+        app.add_typer(group, name="matrix")
+    return app
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command line and return its exit code. Only a failed gate gives 1."""
+    try:
+        command = typer.main.get_command(build(arguments[0] if arguments else None))
+        return int(command.main(list(arguments), "kfac", standalone_mode=False) or 0)
+    except KfacError as error:
+        say("error", str(error))
+    except typer.TyperException as error:
+        message = error.format_message()
+        if message.startswith("Usage:"):
+            print(message, file=sys.stderr)
+        else:
+            path = getattr(getattr(error, "ctx", None), "command_path", "kfac")
+            say("error", f"{' '.join(message.split())} See `{path} --help`.")
+    except MemoryError:
+        say("error", "there is not enough memory for this input.")
+    except SystemExit as stop:
+        # Typer exits 1 when help is written to a closed pipe.
+        return TROUBLE if stop.code == 1 else int(stop.code or 0)
+    except Exception as error:
+        if os.environ.get("KFAC_DEBUG"):
+            sys.excepthook(type(error), error, error.__traceback__)
+        say("error", f"internal error ({error!r}). KFAC_DEBUG=1 shows where; please report it.")
+    return TROUBLE

@@ -1,0 +1,189 @@
+"""The commands that report on arrays."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from kfac_cli.choices import Format
+from kfac_cli.cli.options import (
+    Cluster,
+    Cores,
+    Damping,
+    Layers,
+    Mode,
+    Selecting,
+    Sources,
+    Viewing,
+    Writing,
+)
+
+Limit = Annotated[
+    float | None, Option(metavar="K", help="Exit 1 if a condition number is above K.")
+]
+
+
+def inspect(sources: Sources, selection: Selecting, view: Viewing) -> int:
+    """List every array with its shape, type and norms.
+
+    \b
+    Formula: norm = ||M||_F, asymmetry = ||M - M^T||_F / ||M||_F
+    Shapes:  any. It reads each array once and takes no eigenvalues.
+    Example: kfac inspect checkpoint.pt --select 'conv*'
+    """
+    from kfac_cli.commands import inspect as command
+
+    return view.show(command.COLUMNS, lambda: command.inspect(sources, selection))
+
+
+def condition(
+    *,
+    sources: Sources,
+    damping: Damping = None,
+    damping_mode: Mode = None,
+    max_condition: Limit = None,
+    layers: Layers = False,
+    selection: Selecting,
+    view: Viewing,
+    workers: Cluster,
+) -> int:
+    """The condition number of each factor or layer.
+
+    \b
+    Formula: largest / smallest singular value of M + L I, or of the damped
+             G (x) A with --layers
+    Shapes:  square matrices [d, d] and stacks [k, d, d]; [m, n] if named.
+    Example: kfac condition factors.h5 --damping 1e-3 --max-condition 1e6
+    """
+    from kfac_cli.commands import condition as command
+
+    return view.show(
+        command.COLUMNS,
+        lambda: command.condition(
+            sources, damping, damping_mode, max_condition, layers, selection, workers
+        ),
+    )
+
+
+def spectrum(
+    *,
+    sources: Sources,
+    damping: Damping = None,
+    damping_mode: Mode = None,
+    layers: Layers = False,
+    plot: Annotated[
+        str | None, Option(metavar="FILE", help="Draw the spectra in a .png, .svg or .pdf.")
+    ] = None,
+    selection: Selecting,
+    output: Writing,
+    view: Viewing,
+    workers: Cluster,
+) -> int:
+    """All the eigenvalues of each factor or layer.
+
+    \b
+    Formula: rank = eigenvalues above the noise floor, effective rank =
+             trace / largest, logdet = sum(log(eigenvalue + L))
+    Shapes:  [d, d] or [k, d, d]. -o saves each factor's eigenvalues [d].
+    Example: kfac spectrum factors.h5 --damping 1e-3 --plot spectra.png
+    """
+    from kfac_cli.commands import spectrum as command
+
+    return view.show(
+        command.COLUMNS,
+        lambda: command.spectrum(
+            sources, damping, damping_mode, layers, plot, selection, output, workers
+        ),
+        output.target,
+    )
+
+
+def check(
+    *,
+    sources: Sources,
+    damping: Damping = None,
+    damping_mode: Mode = None,
+    max_condition: Limit = None,
+    strict: Annotated[
+        bool | None, Option("--strict/--no-strict", help="Exit 1 on warnings too.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, Option(metavar="RULE", help="Skip this rule. Repeatable.")
+    ] = None,
+    config: Annotated[
+        str | None, Option(metavar="FILE", help="A TOML file with a [tool.kfac] table.")
+    ] = None,
+    selection: Selecting,
+    view: Viewing,
+    workers: Cluster,
+) -> int:
+    """Name the sick layers, the likely cause and the fix.
+
+    \b
+    Errors:   non-finite, asymmetric, indefinite, zero, not-invertible,
+              max-condition. They exit 1.
+    Warnings: singular, low-precision, flat.
+    Formula:  the rules judge M + L I, or the layer G (x) A under its damping.
+    Shapes:   factors [d, d] or [k, d, d]. Any array is checked for NaN and Inf.
+    Example:  kfac check dump/ --damping 1e-3
+    """
+    from kfac_cli.commands import check as command
+    from kfac_cli.rules.config import load_config
+    from kfac_cli.rules.settings import Settings
+
+    flags = Settings(damping, damping_mode, max_condition, selection.precision, tuple(ignore or ()))
+    loaded = load_config(config, flags, strict)
+    option = loaded.option
+    selection = selection._replace(
+        select=selection.select or option("select") or (),
+        exclude=selection.exclude or option("exclude") or (),
+        raw=selection.raw or bool(option("raw")),
+    )
+    workers = workers._replace(
+        jobs=workers.jobs or option("jobs"), scheduler=workers.scheduler or option("scheduler")
+    )
+    if view.format is None and view.field is None:
+        format = Format.JSON if option("json") else option("format")
+        view = view._replace(format=format, field=option("field"))
+    return view.show(
+        command.COLUMNS, lambda: command.check(sources, loaded, selection, workers), verdicts=True
+    )
+
+
+def compare(
+    *,
+    actual: Annotated[str, Argument(metavar="ACTUAL", help="The source under test.")],
+    expected: Annotated[str, Argument(metavar="EXPECTED", help="The reference.")],
+    atol: Annotated[
+        float | None, Option("--atol", "--tolerance", metavar="A", help="Absolute tolerance.")
+    ] = None,
+    rtol: Annotated[
+        float | None,
+        Option(metavar="R", help="Relative tolerance. [default: by the coarser float type]"),
+    ] = None,
+    equal_nan: Annotated[
+        bool, Option("--equal-nan", help="Accept the same NaN or Inf in the same place.")
+    ] = False,
+    up_to_scale: Annotated[
+        bool, Option("--up-to-scale", help="Divide out a positive fitted scale first.")
+    ] = False,
+    only_differences: Annotated[
+        bool, Option("--only-differences", help="Leave out the rows that pass.")
+    ] = False,
+    selection: Selecting,
+    view: Viewing,
+    workers: Cores,
+) -> int:
+    """Are two sources equal, and if not, why.
+
+    \b
+    Formula: size(actual - expected) <= atol + rtol * size(expected), for both
+             the largest entry and the root mean square. Exits 1 if not.
+    Shapes:  any. Two single arrays, or else name by name.
+    Example: kfac compare mine.h5 theirs.pt --rtol 1e-4
+    """
+    from kfac_cli.commands import compare as command
+
+    options = command.CompareOptions(atol, rtol, equal_nan, up_to_scale, only_differences)
+    return view.show(
+        command.COLUMNS, lambda: command.compare(actual, expected, options, selection, workers)
+    )

@@ -1,0 +1,106 @@
+"""Small operations on matrices and vectors."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from kfac_cli.cli.options import Raw, Selecting, Viewing, Writing
+
+Vector = Annotated[str, Argument(metavar="V", help="A vector.")]
+
+
+def kron(
+    *,
+    a: Annotated[str, Argument(metavar="A", help="The left matrix.")],
+    b: Annotated[str, Argument(metavar="B", help="The right matrix.")],
+    raw: Raw = False,
+    output: Writing,
+    view: Viewing,
+) -> int:
+    """The Kronecker product.
+
+    \b
+    Formula: (A (x) B)[i p + k, j q + l] = A[i, j] * B[k, l]
+    Shapes:  [m, n] and [p, q] give [m p, n q].
+    Example: kfac matrix kron f.h5:fc/G f.h5:fc/A -o fisher.npy
+    """
+    from kfac_cli.commands import matrix
+
+    return view.show(matrix.COLUMNS, lambda: matrix.kron(a, b, raw, output), output.target)
+
+
+def ema(
+    current: Annotated[str, Argument(metavar="CURRENT", help="The running average.")],
+    new: Annotated[str, Argument(metavar="NEW", help="The new values.")],
+    decay: Annotated[float, Option(metavar="D", help="The share of CURRENT, from 0 to 1.")],
+    selection: Selecting,
+    output: Writing,
+    view: Viewing,
+) -> int:
+    """One step of an exponential moving average.
+
+    \b
+    Formula: D * current + (1 - D) * new
+    Shapes:  any, equal on both sides. Several arrays go name by name.
+    Example: kfac matrix ema running.h5 batch.h5 --decay 0.95 -o next.h5
+    """
+    from kfac_cli.commands import matrix
+
+    return view.show(
+        matrix.COLUMNS, lambda: matrix.ema(current, new, decay, selection, output), output.target
+    )
+
+
+def diag(*, vector: Vector, raw: Raw = False, output: Writing, view: Viewing) -> int:
+    """The diagonal matrix of a vector.
+
+    \b
+    Formula: M[i, i] = V[i]
+    Shapes:  [n] gives [n, n].
+    Example: kfac matrix diag eigenvalues.npy -o diagonal.npy
+    """
+    from kfac_cli.commands import matrix
+
+    return view.show(matrix.COLUMNS, lambda: matrix.diag(vector, raw, output), output.target)
+
+
+def symmetrize(
+    *,
+    source: Annotated[str, Argument(metavar="M", help="A square matrix.")],
+    raw: Raw = False,
+    output: Writing,
+    view: Viewing,
+) -> int:
+    """The symmetric part of a matrix.
+
+    \b
+    Formula: (M + M^T) / 2
+    Shapes:  [d, d] or [k, d, d].
+    Example: kfac matrix symmetrize A.npy -o symmetric.npy
+    """
+    from kfac_cli.commands import matrix
+
+    return view.show(matrix.COLUMNS, lambda: matrix.symmetrize(source, raw, output), output.target)
+
+
+def clamp(
+    *,
+    vector: Vector,
+    low: Annotated[float | None, Option("--min", metavar="X", help="The floor.")] = None,
+    high: Annotated[float | None, Option("--max", metavar="X", help="The ceiling.")] = None,
+    raw: Raw = False,
+    output: Writing,
+    view: Viewing,
+) -> int:
+    """Clamp a vector of eigenvalues.
+
+    \b
+    Formula: min(max(V, --min), --max)
+    Shapes:  [n] gives [n].
+    Example: kfac matrix clamp eigenvalues.npy --min 1e-6 --max 1e3 -o clamped.npy
+    """
+    from kfac_cli.commands import matrix
+
+    return view.show(
+        matrix.COLUMNS, lambda: matrix.clamp(vector, low, high, raw, output), output.target
+    )

@@ -1,0 +1,120 @@
+"""The options that commands share. The modules that load NumPy are imported only on use."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from kfac_cli.choices import DampingMode, FloatType, Format, ResultType
+from kfac_cli.cli.groups import Group
+from kfac_cli.cli.view import View
+from kfac_cli.errors import InvalidParameterError
+
+if TYPE_CHECKING:
+    from kfac_cli.commands.output import Output
+    from kfac_cli.commands.samples import LayerOptions
+    from kfac_cli.commands.selection import Selection
+    from kfac_cli.workers import Workers
+
+Sources = Annotated[
+    list[str], Argument(metavar="SOURCE...", help="FILE, FILE:NAME, a folder or -.")
+]
+Raw = Annotated[bool, Option("--raw", help="Take the arrays as stored, with no library's layout.")]
+Precision = Annotated[
+    FloatType | None, Option(help="The type that the data had before it was widened and saved.")
+]
+Damping = Annotated[float | None, Option(metavar="L", help="Add L to the eigenvalues.")]
+Mode = Annotated[
+    DampingMode | None,
+    Option(help="How a layer is damped. [default: the dump's library's, or else factor]"),
+]
+Layers = Annotated[bool, Option("--layers", help="A row for each layer G (x) A, not each factor.")]
+ChannelAxis = Annotated[
+    int | None, Option(metavar="AXIS", help="The axis of the features: 1, or -1 for channels last.")
+]
+Jobs = Annotated[
+    int | None,
+    Option("--jobs", "-j", min=1, metavar="N", help="Cores to use. [default: those allowed]"),
+]
+Globs = list[str] | None
+
+
+def _view(
+    format: Annotated[
+        Format | None, Option(help="junit and github are for check. [default: table]")
+    ] = None,
+    json: Annotated[bool, Option("--json", help="Short for --format json.")] = False,
+    field: Annotated[
+        str | None, Option(metavar="KEY", help="Print this column alone, in full precision.")
+    ] = None,
+) -> View:
+    if json and format not in (None, Format.JSON):
+        raise InvalidParameterError(f"--json and --format {format} contradict each other.")
+    return View(Format.JSON if json else format, field)
+
+
+def _selection(
+    select: Annotated[
+        Globs, Option(metavar="GLOB", help="Only names that match; * crosses /. Repeatable.")
+    ] = None,
+    exclude: Annotated[Globs, Option(metavar="GLOB", help="Not these names. Repeatable.")] = None,
+    raw: Raw = False,
+    precision: Precision = None,
+) -> "Selection":
+    from kfac_cli.commands.selection import Selection
+
+    return Selection(select or (), exclude or (), raw, precision)
+
+
+def _output(
+    output: Annotated[
+        str | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Write to .npy, .npz, .safetensors, FILE.h5[:NAME], or - for standard output.",
+        ),
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace a file or name that exists.")] = False,
+    dtype: Annotated[ResultType | None, Option(help="[default: the inputs' type]")] = None,
+) -> "Output":
+    from kfac_cli.commands.output import Output
+
+    return Output(output, force, dtype and str(dtype))
+
+
+def _layer(
+    kernel: Annotated[str | None, Option(metavar="K", help="Kernel size: 3, or 3x2.")] = None,
+    stride: Annotated[str, Option(metavar="S", help="Stride: 2, or 2x1.")] = "1",
+    padding: Annotated[str, Option(metavar="P", help="Zeros on each side: 1, or 1x0.")] = "0",
+    dilation: Annotated[str, Option(metavar="D", help="Dilation: 2, or 2x1.")] = "1",
+    bias: Annotated[bool, Option("--bias", help="Append a column of ones to the input.")] = False,
+    channel_axis: ChannelAxis = None,
+    raw: Raw = False,
+) -> "LayerOptions":
+    from kfac_cli.commands.samples import LayerOptions
+
+    return LayerOptions(kernel, stride, padding, dilation, bias, channel_axis, raw)
+
+
+def _workers(
+    jobs: Jobs = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Send the work to this Dask scheduler.")
+    ] = None,
+) -> "Workers":
+    from kfac_cli.workers import Workers
+
+    return Workers(jobs, scheduler)
+
+
+def _cores(jobs: Jobs = None) -> "Workers":
+    return _workers(jobs)
+
+
+Viewing = Annotated[View, Group(_view)]
+Selecting = Annotated["Selection", Group(_selection)]
+Writing = Annotated["Output", Group(_output)]
+LayerShape = Annotated["LayerOptions", Group(_layer)]
+Cluster = Annotated["Workers", Group(_workers)]
+Cores = Annotated["Workers", Group(_cores)]

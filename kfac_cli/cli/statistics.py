@@ -1,0 +1,126 @@
+"""The commands that stream over samples."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from kfac_cli.choices import GroupLayout, Normalize
+from kfac_cli.cli.options import ChannelAxis, Cluster, Cores, LayerShape, Raw, Viewing, Writing
+
+Input = Annotated[str, Argument(metavar="INPUT", help="The layer's inputs, or a quoted glob.")]
+Grads = Annotated[str, Argument(metavar="GRADS", help="The gradients of the layer's outputs.")]
+Groups = Annotated[int, Option(metavar="N", help="The number of groups of contiguous channels.")]
+
+
+def conv_stat(
+    patches: Annotated[str, Argument(metavar="PATCHES", help="Patches, or 4-D activations.")],
+    grads: Grads,
+    layer: LayerShape,
+    output: Writing,
+    view: Viewing,
+    workers: Cluster,
+) -> int:
+    """The mean product of a layer's gradients and patches.
+
+    \b
+    Formula: grads^T @ patches / samples
+    Shapes:  [samples, in] and [samples, out] give [out, in]. They may also be
+             [N, T, features], [N, features, T] or, with --kernel, [N, C, H, W].
+    Example: kfac conv-stat patches.npy grads.npy --kernel 3x3 -o stat.npy
+    """
+    from kfac_cli.commands import statistic
+
+    return view.show(
+        statistic.CONV_COLUMNS,
+        lambda: statistic.conv_stat(patches, grads, layer, output, workers),
+        output.target,
+    )
+
+
+def grouped(
+    *,
+    input: Input,
+    grads: Grads,
+    groups: Groups,
+    layout: Annotated[GroupLayout, Option(help="The shape of the result.")] = GroupLayout.DENSE,
+    layer: LayerShape,
+    output: Writing,
+    view: Viewing,
+    workers: Cluster,
+) -> int:
+    """conv-stat for each group of a grouped convolution.
+
+    \b
+    Formula: grads[:, group]^T @ input[:, group] / samples
+    Shapes:  [samples, in] and [samples, out] give block-diagonal [out, in]
+             (dense), [out, in / groups] (weight) or [in, out] (in-out).
+    Example: kfac grouped input.npy grads.npy --groups 2 --layout weight
+    """
+    from kfac_cli.commands import statistic
+
+    return view.show(
+        statistic.GROUPED_COLUMNS,
+        lambda: statistic.grouped(input, grads, groups, layout, layer, output, workers),
+        output.target,
+    )
+
+
+def bn_stats(
+    *,
+    input: Input,
+    eps: Annotated[float, Option(metavar="E", help="Added to the variance.")] = 0.0,
+    channel_axis: ChannelAxis = None,
+    raw: Raw = False,
+    output: Writing,
+    view: Viewing,
+    workers: Cores,
+) -> int:
+    """Each channel's mean and variance, as batch norm takes them.
+
+    \b
+    Formula: mean = sum(x) / samples, var = sum((x - mean)^2) / samples + eps
+    Shapes:  [samples, C] or [N, C, H, W] gives mean [C] and var [C], which a
+             .npy holds as two rows.
+    Example: kfac bn-stats input.npy --eps 1e-5 -o stats.h5
+    """
+    from kfac_cli.commands import bn_stats as command
+
+    return view.show(
+        command.COLUMNS,
+        lambda: command.bn_stats(input, eps, channel_axis, raw, output, workers),
+        output.target,
+    )
+
+
+def factors(
+    *,
+    input: Input,
+    grads: Grads,
+    groups: Groups = 1,
+    normalize: Annotated[Normalize, Option(help="What to divide by.")] = Normalize.SAMPLES,
+    grad_scale: Annotated[
+        float, Option(metavar="S", help="Multiply the gradients first: N for a mean loss.")
+    ] = 1.0,
+    layer: LayerShape,
+    output: Writing,
+    view: Viewing,
+    workers: Cluster,
+) -> int:
+    """A layer's Kronecker factors A and G.
+
+    \b
+    Formula: A = sum(a a^T) / (N T), and G = sum(g g^T) over N T (samples) or
+             over N (examples). With none, both are plain sums.
+    Shapes:  inputs as for conv-stat give A [in, in] and G [out, out], or stacks
+             with --groups. g is the gradient of the summed loss.
+    Example: kfac factors acts.npy grads.npy --kernel 3 --bias -o f.h5:conv1
+    """
+    from kfac_cli.commands import factors as command
+
+    return view.show(
+        command.COLUMNS,
+        lambda: command.factors(
+            input, grads, groups, normalize, grad_scale, layer, output, workers
+        ),
+        output.target,
+    )

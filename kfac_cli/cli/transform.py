@@ -1,0 +1,73 @@
+"""The commands that make new arrays from factors."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from kfac_cli.choices import DampingMode
+from kfac_cli.cli.options import Damping, Mode, Precision, Raw, Selecting, Viewing, Writing
+
+
+def regularize(
+    *,
+    source: Annotated[str, Argument(metavar="SOURCE", help="FILE, FILE:NAME, a folder or -.")],
+    min_eigenvalue: Annotated[float | None, Option(metavar="X", help="The floor.")] = None,
+    max_eigenvalue: Annotated[float | None, Option(metavar="X", help="The ceiling.")] = None,
+    max_condition: Annotated[
+        float | None, Option(metavar="K", help="Raise the floor to max eigenvalue / K.")
+    ] = None,
+    damping: Damping = None,
+    damping_mode: Annotated[
+        DampingMode | None, Option(help="How a layer is damped: factor or pi. [default: factor]")
+    ] = None,
+    selection: Selecting,
+    output: Writing,
+    view: Viewing,
+) -> int:
+    """Damp factors and clamp their eigenvalues.
+
+    \b
+    Formula: Q clamp(w) Q^T, where (M + M^T) / 2 + L I = Q diag(w) Q^T. The
+             bounds hold for the file as written.
+    Shapes:  [d, d] or [k, d, d]. Other arrays are copied.
+    Example: kfac regularize factors.h5 --max-condition 1e6 -o fixed.h5
+    """
+    from kfac_cli.commands import regularize as command
+    from kfac_cli.core.regularization import Bounds
+
+    bounds = Bounds(min_eigenvalue, max_eigenvalue, max_condition)
+    return view.show(
+        command.COLUMNS,
+        lambda: command.regularize_source(source, bounds, damping, damping_mode, selection, output),
+        output.target,
+    )
+
+
+def precondition(
+    *,
+    grad: Annotated[str, Argument(metavar="GRAD", help="The gradient of the layer's weight.")],
+    layer: Annotated[str, Argument(metavar="LAYER|A", help="A source with one layer, or A.")],
+    g: Annotated[str | None, Argument(metavar="[G]", help="G, after A.")] = None,
+    damping: Damping = None,
+    damping_mode: Mode = None,
+    precision: Precision = None,
+    raw: Raw = False,
+    output: Writing,
+    view: Viewing,
+) -> int:
+    """The K-FAC update of a layer's gradient.
+
+    \b
+    Formula: G^-1 @ grad @ A^-1, with the layer damped as --damping-mode says
+    Shapes:  grad [out, in] or [out, c, kh, kw], A [in, in] and G [out, out], or
+             stacks by group. The result has the shape of grad.
+    Example: kfac precondition grad.npy f.h5:conv1 --damping 1e-3 -o update.npy
+    """
+    from kfac_cli.commands import precondition as command
+
+    texts = [grad, layer] if g is None else [grad, layer, g]
+    return view.show(
+        command.COLUMNS,
+        lambda: command.precondition(texts, damping or 0.0, damping_mode, precision, raw, output),
+        output.target,
+    )

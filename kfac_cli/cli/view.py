@@ -1,0 +1,70 @@
+"""How a report is shown: results on standard output, everything else on standard error."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from kfac_cli.choices import Format
+from kfac_cli.errors import InvalidParameterError, KfacError, OutputError
+from kfac_cli.render import render
+from kfac_cli.report import Column, Report
+from kfac_cli.text import nearest, plain
+
+FOR_CI = Format.JUNIT, Format.GITHUB
+
+
+def say(kind: str, message: str) -> None:
+    with suppress(OSError):
+        print(f"{kind}: {plain(message)}", file=sys.stderr)
+
+
+class View(NamedTuple):
+    format: Format | None = None
+    field: str | None = None
+
+    def show(
+        self,
+        columns: Sequence[Column],
+        command: Callable[[], Report],
+        output: str | None = None,
+        verdicts: bool = False,
+    ) -> int:
+        """Check the printing options, run `command`, print its report, and give its exit code."""
+        format, keys = self.format or Format.TABLE, [column.key for column in columns]
+        if self.field is not None and self.field not in keys:
+            raise InvalidParameterError(
+                f"--field {self.field} is not a column here.{nearest(self.field, keys, 1)} "
+                f"The columns are {', '.join(keys)}."
+            )
+        if format in FOR_CI and not verdicts:
+            raise InvalidParameterError(f"--format {format} is for `kfac check`.")
+        try:
+            report = command()
+        except KfacError as error:
+            # Even this goes into a CI report, or the CI would show an empty one as a pass.
+            report = Report("", columns, errors=[str(error)])
+        for_people = format is Format.TABLE and self.field is None
+        if report.rows or not report.errors or format in FOR_CI:
+            stream = sys.stderr if output == "-" else sys.stdout
+            try:
+                render(report, format, self.field, stream)
+                stream.flush()
+            except OSError as error:
+                # Python flushes again at exit, and would then change the exit code.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+                # A reader that has seen enough, as `head` has, does not change the verdict.
+                if not isinstance(error, BrokenPipeError):
+                    raise OutputError(f"cannot write the report: {error.strerror}.") from error
+        notes = (
+            report.notes if for_people else [*report.layout_lines, *report.notes, *report.summary]
+        )
+        for kind, lines in (
+            ("note", notes),
+            ("warning", report.warnings),
+            ("error", report.errors),
+        ):
+            for line in dict.fromkeys(lines):
+                say(kind, line)
+        return report.exit_code

@@ -1,0 +1,1 @@
+"""A function per command: open the sources, call the core, return a Report."""

@@ -1,0 +1,62 @@
+"""`check` for CI systems: JUnit XML, and GitHub Actions annotations."""
+
+from collections import defaultdict
+from xml.etree import ElementTree
+
+from kfac_cli.report import Finding, Report
+from kfac_cli.text import plain
+
+
+def junit(report: Report) -> str:
+    """A test case for each array, and an `error` case for each thing that could not be read."""
+    against = defaultdict[tuple[str, str], list[Finding]](list)
+    for finding in report.findings:
+        for key in finding.arrays:
+            against[key].append(finding)
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name="kfac check")
+    failures = 0
+    for row in report.rows:
+        names = {"classname": plain(row["source"]), "name": plain(row["name"])}
+        case = ElementTree.SubElement(suite, "testcase", names)
+        findings = against[row["source"], row["name"]]
+        failing = [f for f in findings if f.severity == "error" or report.strict]
+        if failing:
+            failures += 1
+            headline = {"type": failing[0].rule, "message": _line(failing[0])}
+            ElementTree.SubElement(case, "failure", headline).text = "\n".join(map(_line, failing))
+        if remarks := [_line(finding) for finding in findings if finding not in failing]:
+            ElementTree.SubElement(case, "system-out").text = "\n".join(remarks)
+    for number, error in enumerate(report.errors, 1):
+        case = ElementTree.SubElement(suite, "testcase", classname="kfac", name=f"trouble {number}")
+        ElementTree.SubElement(case, "error", message=plain(error))
+    totals = {"tests": len(suite), "failures": failures, "errors": len(report.errors)}
+    for element in (root, suite):
+        element.attrib.update({key: str(value) for key, value in totals.items()})
+    ElementTree.indent(root)
+    # ASCII with character references is right whatever the encoding of standard output.
+    body = ElementTree.tostring(root, encoding="us-ascii").decode()
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{body}\n'
+
+
+def _line(finding: Finding) -> str:
+    return plain(f"{finding.severity} {finding.rule}: {finding.name}: {finding.message}")
+
+
+def github(report: Report) -> str:
+    lines = []
+    for finding in report.findings:
+        level = "error" if report.strict else finding.severity
+        title = _property(f"kfac {finding.rule}: {finding.name}")
+        message = _message(f"{finding.name}: {finding.message}")
+        lines.append(f"::{level} file={_property(finding.source)},title={title}::{message}\n")
+    lines += [f"::error title=kfac::{_message(error)}\n" for error in report.errors]
+    return "".join(lines)
+
+
+def _message(text: str) -> str:
+    return plain(text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A"))
+
+
+def _property(text: str) -> str:
+    return _message(text).replace(":", "%3A").replace(",", "%2C")

@@ -1,0 +1,75 @@
+"""Styled lines for people. Nothing is cropped, and no text is read as markup."""
+
+import os
+import textwrap
+from typing import Any, TextIO
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from kfac_cli.text import dims, plain
+
+RED = "non-finite", "indefinite", "different", "shape", "missing", "extra", "error"
+YELLOW = "singular", "near-singular", "warning"
+STYLES = dict.fromkeys(RED, "bold red") | dict.fromkeys(YELLOW, "yellow")
+# A pipe has no edge, and one line a row is what grep wants.
+UNLIMITED = 100_000
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        # Rich's own handler exits 1, which a script would read as a failed gate.
+        raise BrokenPipeError
+
+
+class Page:
+    def __init__(self, stream: TextIO) -> None:
+        terminal = stream.isatty()
+        self.bounded = terminal or os.environ.get("COLUMNS", "").isdecimal()
+        self.console = _Console(
+            file=stream,
+            force_terminal=terminal,
+            width=None if self.bounded else UNLIMITED,
+            markup=False,
+            emoji=False,
+            highlight=False,
+        )
+        self.width = max(20, self.console.width)
+        self.unicode = self.console.encoding.startswith("utf")
+
+    def line(self, *parts: str | tuple[str, str]) -> None:
+        """One line from plain or (text, style) parts. A terminal wraps it if it must."""
+        styled = (plain(p) if isinstance(p, str) else (plain(p[0]), p[1]) for p in parts)
+        self.console.print(Text.assemble(*styled), soft_wrap=True)
+
+    def block(self, table: RenderableType, width: int) -> None:
+        """A table at its own width, even on a page that is narrower, with no trailing spaces."""
+        for segments in self.console.render_lines(
+            table, self.console.options.update_width(width), pad=False
+        ):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            self.console.print(line, soft_wrap=True)
+
+    def paragraph(self, text: str, style: str = "", indent: str = "", hang: str = "") -> None:
+        """Text wrapped between words."""
+        lines = textwrap.wrap(
+            plain(text),
+            self.width,
+            initial_indent=indent,
+            subsequent_indent=indent + hang,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        for line in lines:
+            self.line((line, style))
+
+
+def show(value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value + 0.0:.4g}"
+    return dims(value) if isinstance(value, tuple) else plain(str(value))

@@ -1,0 +1,150 @@
+"""The default output: a heading, the rows, small results, and a summary."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple, TextIO
+
+from rich import box
+from rich.cells import cell_len
+from rich.table import Table
+from rich.text import Text
+
+from kfac_cli.render.findings import write_findings
+from kfac_cli.render.page import STYLES, Page, show
+from kfac_cli.report import Column, Histogram, Report, Row
+from kfac_cli.text import plain
+
+# The narrowest that a column of names is folded to, before the table is split in two.
+NARROWEST_NAME = 24
+GAP = 2
+
+
+def write_table(report: Report, stream: TextIO) -> None:
+    page = Page(stream)
+    for i, line in enumerate(report.heading):
+        page.paragraph(line, "dim" if i or report.verdicts else "bold", hang="  ")
+    for line in report.layout_lines:
+        page.paragraph(line, "dim", hang="  ")
+    if report.verdicts:
+        write_findings(page, report)
+    else:
+        _write_rows(page, report)
+    for name, values in report.values.items():
+        _write_values(page, name, values)
+    if report.histograms:
+        _write_histograms(page, report.histograms)
+    if report.summary:
+        page.line()
+    for line in report.summary[:-1]:
+        page.paragraph(line)
+    for line in report.summary[-1:]:
+        page.paragraph(line, "bold red" if report.exit_code else "")
+
+
+def _write_rows(page: Page, report: Report) -> None:
+    columns = [c for c in report.columns if c.title and c.key != "source"]
+    columns = [c for c in columns if any(row[c.key] is not None for row in report.rows)]
+    sections = [list(g) for _, g in itertools.groupby(report.rows, lambda row: row.get("source"))]
+    # One table serves many files that each hold one array.
+    if len(sections) > 1 and len(sections) == len(report.rows):
+        sections = [[row | {"name": _located(row)} for row in report.rows]]
+    for rows in sections:
+        page.line()
+        if len(sections) > 1:
+            page.line((rows[0]["source"], "bold"))
+        if len(report.rows) == 1:
+            _write_record(page, columns, rows[0])
+        else:
+            _write_grid(page, columns, rows)
+
+
+def _located(row: Row) -> str:
+    return str(row["source"] if row["name"] in row["source"] else f"{row['source']}:{row['name']}")
+
+
+def _style(column: Column, row: Row) -> str:
+    if column.key == "non_finite" and row[column.key]:
+        return STYLES["non-finite"]
+    return STYLES.get(row[column.key], "") if column.key == "status" else ""
+
+
+def _write_record(page: Page, columns: Sequence[Column], row: Row) -> None:
+    width = max(len(column.title) for column in columns) + GAP
+    for column in columns:
+        page.line((column.title.ljust(width), "dim"), (show(row[column.key]), _style(column, row)))
+
+
+class _Strip(NamedTuple):
+    """One column, ready to print."""
+
+    title: str
+    cells: list[Text]
+    width: int
+    words: bool
+
+
+def _write_grid(page: Page, columns: Sequence[Column], rows: Sequence[Row]) -> None:
+    """One table if it fits. Otherwise stack the titles, fold the names, or split the columns."""
+    for stacked in (False, True):
+        key, *rest = (_strip(column, rows, stacked) for column in columns)
+        room = page.width - sum(strip.width + GAP for strip in rest) - 1
+        if key.width <= room:
+            break
+    parts = [rest]
+    if room < min(key.width, NARROWEST_NAME):
+        room, parts = min(key.width, page.width // 2), [[]]
+        for strip in rest:
+            used = room + sum(other.width + GAP for other in (*parts[-1], strip)) + 1
+            if parts[-1] and used > page.width:
+                parts.append([])
+            parts[-1].append(strip)
+    for i, part in enumerate(parts):
+        strips = [key._replace(width=min(key.width, room)), *part]
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+        for title, _, width, words in strips:
+            table.add_column(
+                title, width=width, justify="left" if words else "right", overflow="fold"
+            )
+        for cells in zip(*(strip.cells for strip in strips), strict=True):
+            table.add_row(*cells)
+        if i:
+            page.line()
+        page.block(table, sum(strip.width + GAP for strip in strips))
+
+
+def _strip(column: Column, rows: Sequence[Row], stacked: bool) -> _Strip:
+    title = column.title.replace(" ", "\n", 1) if stacked else column.title
+    cells = [Text(show(row[column.key]), _style(column, row)) for row in rows]
+    width = max(*map(len, title.split("\n")), *(cell.cell_len for cell in cells))
+    return _Strip(
+        title, cells, width, any(isinstance(row[column.key], str | tuple) for row in rows)
+    )
+
+
+def _write_values(page: Page, name: str, values: list[list[float]]) -> None:
+    cells = [[show(float(value)) for value in row] for row in values]
+    widths = [max(map(len, column)) + GAP for column in zip(*cells, strict=True)]
+    if sum(widths) <= page.width:
+        page.line()
+        page.line((name, "bold"))
+        for row in cells:
+            page.line("".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))
+
+
+def _write_histograms(page: Page, histograms: Sequence[Histogram]) -> None:
+    levels = " ▁▂▃▄▅▆▇█" if page.unicode else " .:-=+*#@"
+    first, bins = histograms[0], len(histograms[0].counts)
+    room = max(0, page.width - bins - 18)
+    indent = min(room, max(cell_len(plain(h.name)) for h in histograms)) + 1
+    page.line()
+    page.line(("histogram of log10(eigenvalue)", "bold"))
+    low, high = f"1e{first.low}", f"1e{first.high}"
+    page.line((f"{' ' * indent}{low}{high.rjust(bins + 2 - len(low))}  under floor", "dim"))
+    for histogram in histograms:
+        name, tallest = plain(histogram.name), max(1, *histogram.counts)
+        if cell_len(name) >= indent:
+            page.line(name)
+            name = ""
+        bars = "".join(levels[-(-8 * n // tallest)] for n in histogram.counts)
+        share = f"{100 * histogram.unresolved:.3g}%".rjust(13)
+        page.line(name + " " * (indent - cell_len(name)), ("|", "dim"), bars, ("|", "dim"), share)

@@ -1,0 +1,140 @@
+"""`[tool.kfac]` in a TOML file, and how it combines with the flags."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kfac_cli.choices import DampingMode, FloatType, Format, choose
+from kfac_cli.errors import InvalidParameterError, require_range
+from kfac_cli.rules import RULES
+from kfac_cli.rules.settings import Settings
+from kfac_cli.text import matches, nearest
+
+# Each key with what it must hold. Those of PER_ARRAY may also stand in an override.
+NUMBER, TEXT, TEXTS, SWITCH = "a number", "a string", "a list of strings", "true or false"
+PER_ARRAY = {
+    "damping": NUMBER,
+    "damping-mode": TEXT,
+    "max-condition": NUMBER,
+    "precision": TEXT,
+    "ignore": TEXTS,
+    "select": TEXTS,
+}
+PER_RUN = {
+    "exclude": TEXTS,
+    "strict": SWITCH,
+    "raw": SWITCH,
+    "format": TEXT,
+    "json": SWITCH,
+    "field": TEXT,
+    "jobs": "a whole number of at least 1",
+    "scheduler": TEXT,
+    "overrides": "a list of tables, written [[tool.kfac.overrides]]",
+}
+
+
+class Config(NamedTuple):
+    flags: Settings
+    strict: bool = False
+    path: str | None = None
+    base: Settings = Settings()
+    overrides: Sequence[tuple[list[str], Settings]] = ()
+    options: dict[str, Any] | None = None  # the file's other keys, for flags that were not given
+
+    def settings(self, names: Sequence[str]) -> Settings:
+        """For what goes by any of `names`. A later override beats an earlier, and flags win."""
+        settings = self.base
+        for globs, override in self.overrides:
+            if matches(globs, names):
+                settings = settings.under(override)
+        return settings.under(self.flags)
+
+    def unused(self, names: Sequence[str]) -> list[str]:
+        return [glob for globs, _ in self.overrides for glob in globs if not matches([glob], names)]
+
+    def option(self, key: str) -> Any:
+        return (self.options or {}).get(key)
+
+
+def load_config(path: str | None, flags: Settings, strict: bool | None) -> Config:
+    _validate(flags, "--")
+    if path is None:
+        return Config(flags, bool(strict))
+    try:
+        table = _table(path)
+        options = _typed(table, PER_ARRAY | PER_RUN, "[tool.kfac]")
+        if "format" in options:
+            options["format"] = choose(Format, "format", options["format"])
+        overrides = [_override(override) for override in options.get("overrides", [])]
+        strict = options.get("strict", False) if strict is None else strict
+        return Config(flags, strict, path, _settings(options), overrides, options)
+    except InvalidParameterError as error:
+        raise InvalidParameterError(f"{path}: {error}") from error
+
+
+def _table(path: str) -> dict[str, Any]:
+    try:
+        document = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InvalidParameterError(f"cannot read --config: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InvalidParameterError("it is not UTF-8 text. Save it as UTF-8.") from error
+    except (ValueError, RecursionError) as error:
+        raise InvalidParameterError(f"it is not valid TOML: {error}.") from error
+    tools = document.get("tool")
+    table = tools.get("kfac") if isinstance(tools, dict) else None
+    if not isinstance(table, dict):
+        raise InvalidParameterError("it has no [tool.kfac] table. Put the settings under one.")
+    return table
+
+
+def _override(table: dict[str, Any]) -> tuple[list[str], Settings]:
+    options = _typed(table, PER_ARRAY, "[[tool.kfac.overrides]]")
+    if not options.get("select"):
+        raise InvalidParameterError('each override needs a glob, as in select = "conv*".')
+    return options["select"], _settings(options)
+
+
+def _typed(table: dict[str, Any], kinds: dict[str, str], where: str) -> dict[str, Any]:
+    options = {}
+    for key, value in table.items():
+        if key not in kinds:
+            hint = nearest(key, kinds, 1) or f" The keys are {', '.join(kinds)}."
+            raise InvalidParameterError(f"unknown key {key} in {where}.{hint}")
+        options[key] = [value] if kinds[key] is TEXTS and isinstance(value, str) else value
+        if not _fits(options[key], key, kinds[key]):
+            raise InvalidParameterError(f"{key} must be {kinds[key]}, not {value!r}.")
+    return options
+
+
+def _fits(value: Any, key: str, kind: str) -> bool:
+    if kind is TEXTS or key == "overrides":
+        item = str if kind is TEXTS else dict
+        return isinstance(value, list) and all(isinstance(x, item) for x in value)
+    if key == "jobs":
+        return type(value) is int and value >= 1
+    return type(value) in {NUMBER: (int, float), TEXT: (str,), SWITCH: (bool,)}[kind]
+
+
+def _settings(options: dict[str, Any]) -> Settings:
+    mode, precision = options.get("damping-mode"), options.get("precision")
+    settings = Settings(
+        options.get("damping"),
+        None if mode is None else choose(DampingMode, "damping-mode", mode),
+        options.get("max-condition"),
+        None if precision is None else choose(FloatType, "precision", precision),
+        tuple(options.get("ignore", ())),
+    )
+    _validate(settings, "")
+    return settings
+
+
+def _validate(settings: Settings, dashes: str) -> None:
+    require_range(f"{dashes}damping", settings.damping, 0)
+    require_range(f"{dashes}max-condition", settings.max_condition, 1)
+    known = [rule.name for rule in RULES]
+    for name in settings.ignore:
+        if name not in known:
+            hint = nearest(name, known, 1) or f" The rules are {', '.join(known)}."
+            raise InvalidParameterError(f"{dashes}ignore names an unknown rule, {name}.{hint}")

@@ -1,0 +1,24 @@
+"""What `check` needs to know about one array or layer."""
+
+from typing import NamedTuple
+
+from kfac_cli.choices import DampingMode
+
+
+class Settings(NamedTuple):
+    """None means not set."""
+
+    damping: float | None = None
+    damping_mode: DampingMode | None = None
+    max_condition: float | None = None
+    precision: str | None = None
+    ignore: tuple[str, ...] = ()
+
+    @property
+    def mode(self) -> DampingMode:
+        return self.damping_mode or DampingMode.FACTOR
+
+    def under(self, stronger: "Settings") -> "Settings":
+        """These settings, overridden by what `stronger` sets. Ignored rules add up."""
+        given = {key: value for key, value in stronger._asdict().items() if value is not None}
+        return self._replace(**given)._replace(ignore=(*self.ignore, *stronger.ignore))

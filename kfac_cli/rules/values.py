@@ -1,0 +1,94 @@
+"""Rules on the stored values, which need no eigenvalues."""
+
+from kfac_cli.core.precision import EPS, HALF, symmetry_tolerance
+from kfac_cli.core.profile import WEIGHT_ASYMMETRY
+from kfac_cli.rules.cases import ArrayCase, Case, FactorCase, Hit, Rule, StackCase
+from kfac_cli.text import dims
+
+
+class NonFinite(Rule):
+    name = "non-finite"
+    severity = "error"
+    remedy = "Find the first step and layer where it appears, and restart from before that."
+    sees_weights = True
+
+    def test(self, case: Case) -> Hit | None:
+        if isinstance(case, FactorCase):
+            bad, dtype = case.analysis.profile.bad, case.analysis.profile.precision
+        elif isinstance(case, ArrayCase):
+            bad, dtype = case.bad, case.dtype
+        else:
+            return None
+        if not bad.total:
+            return None
+        if dtype == "float16":
+            cause = "The sum probably passed 65,504, the largest float16."
+            return Hit(str(bad), cause, "Accumulate in float32.")
+        return Hit(str(bad), "The activations or gradients diverged, or a loss scale overflowed.")
+
+
+class Asymmetric(Rule):
+    name = "asymmetric"
+    severity = "error"
+    remedy = "Check the code that builds it. `kfac matrix symmetrize` gives (M + M^T) / 2."
+    sees_weights = True
+
+    def test(self, case: Case) -> Hit | None:
+        if not isinstance(case, FactorCase):
+            return None
+        profile = case.analysis.profile
+        if profile.bad.total or profile.symmetric:
+            return None
+        evidence = f"||M - M^T|| / ||M|| is {profile.asymmetry:.3g}"
+        if profile.shape[0] != profile.shape[1]:
+            evidence = f"it is {dims(profile.shape)}, not square"
+        if case.weight:
+            cause = "These are probably weights and not factors, so they get no other rule."
+            return Hit(evidence, cause, "--select or --exclude leaves them out.", "warning")
+        tolerance = symmetry_tolerance(profile.size, profile.precision)
+        evidence += f", and {profile.precision} rounding explains {tolerance:.2g}"
+        if profile.asymmetry <= 2 * EPS["bfloat16"]:
+            cause = "It may have been summed in a narrower type and widened before saving."
+            return Hit(evidence, cause, f"If so, name that type with --precision. {self.remedy}")
+        if profile.asymmetry > WEIGHT_ASYMMETRY:
+            return Hit(evidence, "It may be one triangle, eigenvectors, a weight or a gradient.")
+        return Hit(evidence, "Its two sides may come from different samples or steps.")
+
+
+class Zero(Rule):
+    name = "zero"
+    severity = "error"
+    remedy = "Check that the hooks are registered, and that the layer runs and gets a gradient."
+
+    def test(self, case: Case) -> Hit | None:
+        # One empty member of a stack is only a dead channel.
+        if isinstance(case, FactorCase) and not case.stacked:
+            profiles = [case.analysis.profile]
+        elif isinstance(case, StackCase):
+            profiles = [member.analysis.profile for member in case.members]
+        else:
+            return None
+        if any(profile.frobenius for profile in profiles):
+            return None
+        entries = len(profiles) * profiles[0].size ** 2
+        return Hit(f"every entry is zero ({entries} of {entries})", "No curvature was recorded.")
+
+
+class LowPrecision(Rule):
+    name = "low-precision"
+    severity = "warning"
+    remedy = "Accumulate and store the factors in float32."
+
+    def test(self, case: Case) -> Hit | None:
+        if not isinstance(case, FactorCase) or case.analysis.profile.precision not in HALF:
+            return None
+        profile = case.analysis.profile
+        evidence = f"stored in {profile.precision}"
+        if profile.mean_eigenvalue > 0:
+            evidence += (
+                f", whose rounding ({profile.floor:.3g}) is "
+                f"{100 * profile.floor / profile.mean_eigenvalue:.3g}% of the mean eigenvalue"
+            )
+        return Hit(
+            evidence, "Eigenvalues smaller than the rounding are noise, and may be negative."
+        )
