@@ -8,6 +8,9 @@ import sys
 def main() -> None:
     # Collecting while modules load, and again at exit, is a quarter of a short run.
     gc.set_threshold(200_000)
+    # Freeing one large block teaches glibc to keep smaller ones. Otherwise it hands each block of
+    # a stream back to the kernel, and faulting in the next costs more than the arithmetic.
+    bytes(31 * 2**20)
     # As an exception, so that unfinished files are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):

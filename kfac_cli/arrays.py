@@ -14,8 +14,8 @@ Floats = NDArray[np.float64]
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
 
-# Entries in a block: its float64 copy then stays in a core's own cache.
-BLOCK = 2**17
+# Entries in a block. Smaller ones lose more to the interpreter than they gain from the cache.
+BLOCK = 2**19
 
 
 class LazyArray(ABC):
@@ -134,7 +134,7 @@ def boxes(*arrays: LazyArray) -> Iterator[Box]:
         return row_boxes(shape)
     # Near-cubes give long runs whichever axis is the fastest.
     steps = list(shape)
-    while math.prod(steps) > 8 * BLOCK:
+    while math.prod(steps) > 2 * BLOCK:
         longest = steps.index(max(steps))
         steps[longest] = -(-steps[longest] // 2)
     return _grid(shape, steps)

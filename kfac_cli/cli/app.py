@@ -10,6 +10,7 @@ import typer
 from kfac_cli import __version__
 from kfac_cli.cli import diagnose, matrix, statistics, transform
 from kfac_cli.cli.groups import Command, expand
+from kfac_cli.cli.quick import QuickCommand, QuickGroup
 from kfac_cli.cli.view import say
 from kfac_cli.errors import KfacError
 
@@ -63,6 +64,7 @@ def build(only: str | None = None) -> typer.Typer:
     """The app; with `only` that command, since Typer sets up every option that it is given."""
     # Rich's help would take `[out, in]` for markup.
     app = typer.Typer(
+        cls=QuickGroup,
         callback=_root,
         add_completion=False,
         no_args_is_help=True,
@@ -71,11 +73,13 @@ def build(only: str | None = None) -> typer.Typer:
     )
     for name, function in COMMANDS.items():
         if only not in COMMANDS or name == only:
-            app.command(name)(expand(function))
+            app.command(name, cls=QuickCommand)(expand(function))
     if only not in COMMANDS:
-        group = typer.Typer(help=matrix.__doc__, no_args_is_help=True, rich_markup_mode=None)
+        group = typer.Typer(
+            cls=QuickGroup, help=matrix.__doc__, no_args_is_help=True, rich_markup_mode=None
+        )
         for function in MATRIX_COMMANDS:
-            group.command()(expand(function))
+            group.command(cls=QuickCommand)(expand(function))
         app.add_typer(group, name="matrix")
     return app
 
@@ -93,7 +97,7 @@ def run(arguments: Sequence[str]) -> int:
             print(message, file=sys.stderr)
         else:
             path = getattr(getattr(error, "ctx", None), "command_path", "kfac")
-            say("error", f"{' '.join(message.split())} See `{path} --help`.")
+            say("error", f"{' '.join(message.split()).rstrip('.')}. See `{path} --help`.")
     except MemoryError:
         say("error", "there is not enough memory for this input.")
     except SystemExit as stop:

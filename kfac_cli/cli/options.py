@@ -7,7 +7,7 @@ from typer import Argument, Option
 from kfac_cli.choices import DampingMode, FloatType, Format, ResultType
 from kfac_cli.cli.groups import Group
 from kfac_cli.cli.view import View
-from kfac_cli.errors import InvalidParameterError
+from kfac_cli.errors import InvalidParameterError, require_range
 
 if TYPE_CHECKING:
     from kfac_cli.commands.output import Output
@@ -33,7 +33,7 @@ ChannelAxis = Annotated[
 ]
 Jobs = Annotated[
     int | None,
-    Option("--jobs", "-j", min=1, metavar="N", help="Cores to use. [default: those allowed]"),
+    Option("--jobs", "-j", metavar="N", help="Cores to use. [default: those allowed]"),
 ]
 Globs = list[str] | None
 
@@ -105,6 +105,7 @@ def _workers(
 ) -> "Workers":
     from kfac_cli.workers import Workers
 
+    require_range("--jobs", jobs, 1)
     return Workers(jobs, scheduler)
 
 

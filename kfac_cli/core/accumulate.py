@@ -23,8 +23,8 @@ class Mergeable(Protocol):
 
 Total = TypeVar("Total", bound=Mergeable)
 
-# Blocks in one range: enough work to be worth a task, and enough tasks to share out.
-BLOCKS_PER_RANGE = 32
+# The most blocks in one range. Fewer are taken when that would leave too few ranges to share out.
+BLOCKS_PER_RANGE, ENOUGH_RANGES = 32, 16
 
 
 @dataclass
@@ -100,7 +100,7 @@ def ranges(
     entries: int,
 ) -> list[Range[Total]]:
     """Tasks that cover `samples`, read from `sources`, each holding about `entries` float64s."""
-    span = step * BLOCKS_PER_RANGE
+    span = step * max(2, min(BLOCKS_PER_RANGE, samples // (step * ENOUGH_RANGES)))
     footprint = 8 * entries if all(source.concurrent for source in sources) else math.inf
     starts = range(0, samples, span)
     return [Range(measure, i, min(i + span, samples), step, footprint) for i in starts]

@@ -14,6 +14,8 @@ from kfac_cli.text import dims
 # From this width SciPy repays its import: it works in place, and has what the fast paths need.
 WIDE = 1000
 
+Bracket = tuple[float, float]
+
 
 class Status(StrEnum):
     """Worst first."""
@@ -75,10 +77,12 @@ def analyse(
     precision: str | None = None,
     complete: bool = False,
     skip_weight: bool = False,
+    bracket: Bracket | None = None,
 ) -> Analysis:
     """Analyse the matrix `array` [m, n], accurately enough to add `damping` or more.
 
     `complete` asks for every eigenvalue. `skip_weight` stops at the profile of a probable weight.
+    `bracket` is where the smallest eigenvalue is expected; a wrong one only costs time.
     """
     if damping and array.shape[0] != array.shape[1]:
         raise DimensionMismatchError(
@@ -93,14 +97,22 @@ def analyse(
         return Analysis(profile, singular_values=singular_values(matrix))
     if complete:
         return Analysis(profile, all_eigenvalues(matrix))
-    return Analysis(profile, end_eigenvalues(matrix, profile.floor, damping))
+    return Analysis(profile, end_eigenvalues(matrix, profile, damping, bracket))
 
 
-def end_eigenvalues(matrix: Floats, floor: float, damping: float = 0.0) -> Floats:
+def end_eigenvalues(
+    matrix: Floats, profile: Profile, damping: float = 0.0, bracket: Bracket | None = None
+) -> Floats:
     """Ascending eigenvalues of a symmetric matrix, which is overwritten.
 
-    They may be just the two ends, unless one lies below -floor.
+    They may be just the two ends, unless one lies below minus the noise floor.
     """
+    if len(matrix) >= WIDE:
+        from kfac_cli.core.extremes import extremes
+
+        ends = extremes(matrix, profile.frobenius, profile.floor, damping, bracket)
+        if ends is not None:
+            return ends
     return all_eigenvalues(matrix)
 
 

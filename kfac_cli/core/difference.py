@@ -170,7 +170,7 @@ def _difference(actual: Array, expected: Array) -> Difference:
         error[hidden] = actual[hidden].astype(object) - expected[hidden].astype(object)
     found.error_max, found.error_norm = _peak(error), frobenius(error)
     if 1e-100 < found.expected_norm < 1e100 and found.error_max < 1e100:
-        found.slope = float(values @ reference) / float(reference @ reference)
+        found.slope = float(np.dot(values, reference) / np.dot(reference, reference))
     elif found.expected_norm:
         found.slope = float(values @ (reference / found.expected_norm)) / found.expected_norm
     return found

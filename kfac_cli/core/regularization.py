@@ -7,19 +7,18 @@ import numpy as np
 
 from kfac_cli.arrays import Array, Floats, InMemory, LazyArray, row_boxes
 from kfac_cli.core.algebra import representable
+from kfac_cli.core.clamper import Clamper
 from kfac_cli.core.conditioning import (
     WIDE,
     Analysis,
     Conditioning,
     analyse,
-    eigenpairs,
     end_eigenvalues,
     singular_values,
 )
 from kfac_cli.core.precision import EPS, narrow
 from kfac_cli.core.profile import (
     WEIGHT_ASYMMETRY,
-    Profile,
     add_to_diagonal,
     load_matrix,
     symmetrize_in_place,
@@ -95,7 +94,7 @@ def regularize(
     if not profile.symmetric:
         before = Analysis(profile, singular_values=singular_values(matrix.copy())).damped()
         symmetrize_in_place(matrix)
-    analysis = Analysis(profile, end_eigenvalues(matrix.copy(), profile.floor))
+    analysis = Analysis(profile, end_eigenvalues(matrix.copy(), profile))
     before, after = before or analysis.damped(), analysis.damped(damping)
     add_to_diagonal(matrix, damping)
 
@@ -108,7 +107,7 @@ def regularize(
         after = analyse(InMemory(written)).damped()
     overshot = None
     if not bounds.hold(after):
-        written, after = _clamp(matrix, ends, profile, bounds, dtype, array.label)
+        written, after = _clamp(matrix, ends, bounds, dtype, array.label)
         asked = bounds.floor(ends[1])
         if asked > 0 and _ends(after)[0] > 2 * max(asked, ends[0]):
             overshot = asked
@@ -124,7 +123,6 @@ def regularize(
 def _clamp(
     matrix: Floats,
     ends: tuple[float, float],
-    profile: Profile,
     bounds: Bounds,
     dtype: str,
     label: str,
@@ -137,19 +135,19 @@ def _clamp(
             "Add --min-eigenvalue or --damping."
         )
     # Another solver must also find the bounds kept, so they are cleared by its error too.
+    wide, top = len(matrix) >= WIDE, max(min(ends[1], ceiling), floor)
     slack = 4 * EPS["float64"] * max(min(max(map(abs, ends)), ceiling), floor)
-    relative = 1e-6 if len(matrix) >= WIDE else 0.0
-    lift = slack + relative * max(floor, 0)
-    drop = slack + relative * ceiling if ceiling < math.inf else 0.0
-    low_slack, high_slack = lift, drop
-    clamper = Clamper(matrix)
+    low_slack, high_slack = (slack + 1e-9 * wide * max(end, 0) for end in (floor, top))
+    lift, drop = 2 * low_slack, 2 * high_slack
+    clamper = Clamper(matrix, ends, EPS[dtype])
+    if wide:  # a second attempt is dear, so start from an estimate
+        lift += clamper.rounding(floor + lift, ceiling - drop)
     for attempt in range(100):
-        if floor + 2 * lift >= ceiling - 2 * drop or (
-            bounds.max_condition and floor + 2 * lift >= min(ends[1], ceiling) > floor - lift
-        ):
+        if floor + lift >= ceiling - drop or (bounds.max_condition and floor + lift >= top):
             break
-        written = narrow(clamper.clamped(floor + 2 * lift, ceiling - 2 * drop), dtype, label)
-        analysis = analyse(InMemory(written))
+        written = narrow(clamper.clamped(floor + lift, ceiling - drop), dtype, label)
+        bracket = (floor, floor + lift) if ends[0] < floor else None
+        analysis = analyse(InMemory(written), bracket=bracket)
         after = analysis.damped()
         low, high = _ends(after)
         needed = bounds.floor(high)
@@ -159,33 +157,12 @@ def _clamp(
         if short <= 0 and over <= 0 and bounds.hold(after):
             return written, after
         growth = 1.05 + attempt / 10
-        lift = lift * growth + 0.6 * short if short > 0 else lift
-        drop = drop * growth + 0.6 * over if over > 0 else drop
+        lift = lift * growth + 1.2 * short if short > 0 else lift
+        drop = drop * growth + 1.2 * over if over > 0 else drop
     # The margins leave no room between the bounds. A multiple of I needs no margin.
     level = np.clip(ends[1], *representable(max(floor, bounds.least), ceiling, dtype))
     written = narrow(level * np.eye(len(matrix)), dtype, label)
     return written, analyse(InMemory(written)).damped()
-
-
-class Clamper:
-    """Moves the eigenvalues of one symmetric matrix that lie outside an interval to its ends."""
-
-    def __init__(self, matrix: Floats) -> None:
-        self.matrix = matrix
-        self.values, self.vectors = eigenpairs(matrix)
-
-    def clamped(self, low: float, high: float) -> Floats:
-        wanted = np.clip(self.values, low, high)
-        if self.values[-1] > high or self.values[0] < -abs(wanted[-1]):
-            # Correcting large eigenvalues would leave their rounding error behind.
-            result = (self.vectors * wanted) @ self.vectors.T
-        else:
-            moved = wanted != self.values
-            vectors = self.vectors[:, moved]
-            result = (vectors * (wanted - self.values)[moved]) @ vectors.T
-            result += self.matrix
-        symmetrize_in_place(result)
-        return result
 
 
 def _ends(found: Conditioning) -> tuple[float, float]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from kfac_cli.arrays import Array, Box, Floats, LazyArray, Shape, extent
+from kfac_cli.arrays import Array, Box, LazyArray, Shape
 from kfac_cli.core.geometry import Geometry
 from kfac_cli.core.survey import require_finite
 
@@ -23,24 +23,26 @@ class Samples:
     def count(self) -> int:
         return math.prod(self.grid)
 
-    def rows(self, start: int, stop: int) -> Floats:
-        """A fresh float64 [stop - start, features] of finite values."""
-        # Keeping the stored order avoids a transpose, and BLAS takes either.
-        channels_last = self.axis == self.array.ndim - 1
-        rows = np.empty((stop - start, self.features), order="C" if channels_last else "F")
-        done = 0
+    def rows(self, start: int, stop: int, checked: bool = True) -> Array:
+        """[stop - start, features], as stored. If `checked`, NaN or Inf is an error."""
+        parts = []
         for box in _range_boxes(self.grid, start, stop):
-            values = self._values(box)
-            size = math.prod(extent(box))
-            rows[done : done + size].reshape(values.shape)[...] = values
-            done += size
-        return rows
+            values = self._values(box, checked)
+            # Keeping the stored order avoids a transpose, and BLAS takes either.
+            if self.axis == self.array.ndim - 1:
+                parts.append(values.reshape(-1, self.features))
+            else:
+                lead = range(len(box))
+                turned = values.transpose(*range(len(box), values.ndim), *lead)
+                parts.append(turned.reshape(self.features, -1).T)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def _values(self, box: Box) -> Array:
+    def _values(self, box: Box, checked: bool) -> Array:
         """The samples in a box of the grid: [*box, features], the last perhaps split."""
         block = self.array.read((*box[: self.axis], slice(None), *box[self.axis :]))
-        require_finite(block, self.array)
-        return np.moveaxis(block, self.axis, -1)
+        if checked:
+            require_finite(block, self.array)
+        return block if self.axis == block.ndim - 1 else np.moveaxis(block, self.axis, -1)
 
 
 class Patches(Samples):
@@ -55,9 +57,9 @@ class Patches(Samples):
 
     def pixels(self, box: Box) -> Array:
         """The activations [n, h, w, channels] in a box of (example, row, column)."""
-        return super()._values(box)
+        return super()._values(box, checked=True)
 
-    def _values(self, box: Box) -> Array:
+    def _values(self, box: Box, checked: bool) -> Array:
         geometry = self.geometry
         inside, margins = [], []
         for axis, outputs in enumerate(box[1:]):

@@ -7,14 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kfac_cli.arrays import Floats, Shape
+from kfac_cli.arrays import Array, Floats, Shape
 from kfac_cli.choices import GroupLayout, Normalize
+from kfac_cli.core import lags
 from kfac_cli.core.accumulate import Moments, Range, Sums, Total, block_rows, ranges
 from kfac_cli.core.batch import Batch
 from kfac_cli.core.geometry import Geometry
 from kfac_cli.core.samples import Patches, Samples
+from kfac_cli.core.survey import require_finite
 from kfac_cli.errors import DimensionMismatchError, InvalidParameterError
 from kfac_cli.limits import require_result
+
+CACHED = 2**17
 
 
 class LayerSamples:
@@ -61,11 +65,18 @@ class LayerSamples:
         for name, size in (("A", self.group_in), ("G", self.group_out)):
             require_result(name, (self.groups, size, size)[self.groups == 1 :], copies=4)
         result = self.groups * (self.group_in**2 + self.group_out**2)
-        return [
-            task
-            for batch in self.batches
-            for task in self._plan(partial(_grams, batch, *self._options), batch, result)
-        ]
+        tasks = []
+        for batch in self.batches:
+            inputs = batch.inputs
+            if self.groups == 1 and isinstance(inputs, Patches) and lags.suits(inputs):
+                examples = lags.block_examples(inputs)
+                step = examples * math.prod(inputs.grid[1:])
+                held = step * (3 * inputs.channels + 2 * batch.grads.features) + 4 * result
+                measure = partial(_lag_grams, inputs, batch.grads, self.add_bias)
+                tasks += ranges(measure, inputs.count, step, [s.array for s in batch], held)
+            else:
+                tasks += self._plan(partial(_grams, batch, *self._options), batch, result)
+        return tasks
 
     def divisors(self, normalize: Normalize) -> tuple[int, int]:
         """What the sums of A and of G are divided by."""
@@ -128,23 +139,39 @@ def _read_columns(
     return (inputs.features // geometry.taps if geometry.kernel else None), True
 
 
-def _by_group(samples: Samples, start: int, stop: int, groups: int) -> Floats:
-    """[groups, samples, features / groups]."""
-    return samples.rows(start, stop).reshape(stop - start, groups, -1).swapaxes(0, 1)
+def _by_group(rows: Array, groups: int) -> Floats:
+    """[groups, samples, features / groups] in float64."""
+    return rows.astype(np.float64, copy=False).reshape(len(rows), groups, -1).swapaxes(0, 1)
 
 
 def _cross(batch: Batch, groups: int, bias: bool, start: int, stop: int) -> Sums:
-    a, g = (_by_group(side, start, stop, groups) for side in batch)
-    total = g.mT @ a
+    inputs = batch.inputs.rows(start, stop, checked=False)
+    g = _by_group(batch.grads.rows(start, stop), groups)
+    # Each run is widened just before it is used, so that it is still in the cache.
+    run = max(CACHED // inputs.shape[1], 3 * g.shape[-1])
+    total = g[:, :run].mT @ _by_group(inputs[:run], groups)
+    for i in range(run, len(inputs), run):
+        total += g[:, i : i + run].mT @ _by_group(inputs[i : i + run], groups)
+    # NaN and Inf spread to the product, which is much smaller to search than the block.
+    if not np.isfinite(total).all():
+        require_finite(inputs, batch.inputs.array)
     if bias:
         total = np.concatenate([total, g.sum(axis=1)[..., None]], axis=-1)
     return Sums([total])
 
 
 def _grams(batch: Batch, groups: int, bias: bool, start: int, stop: int) -> Sums:
-    a, g = (_by_group(side, start, stop, groups) for side in batch)
+    a, g = (_by_group(side.rows(start, stop), groups) for side in batch)
     gram = a.mT @ a
     return Sums([_bordered(gram, a.sum(axis=1), stop - start) if bias else gram, g.mT @ g])
+
+
+def _lag_grams(inputs: Patches, grads: Samples, bias: bool, start: int, stop: int) -> Sums:
+    """As `_grams` for one group, on a range of whole examples."""
+    locations = math.prod(inputs.grid[1:])
+    gram, sums = (x[None] for x in lags.lag_sums(inputs, start // locations, stop // locations))
+    g = _by_group(grads.rows(start, stop), 1)
+    return Sums([_bordered(gram, sums, stop - start) if bias else gram, g.mT @ g])
 
 
 def _bordered(gram: Floats, sums: Floats, samples: int) -> Floats:
@@ -192,7 +219,14 @@ def moment_tasks(batches: Sequence[Samples]) -> list[Range[Moments]]:
 
 
 def _moments(samples: Samples, start: int, stop: int) -> Moments:
-    rows = samples.rows(start, stop)
-    mean = rows.mean(axis=0)
-    rows -= mean
-    return Moments(stop - start, mean, np.einsum("ij,ij->j", rows, rows))
+    rows, count = samples.rows(start, stop, checked=False).astype(np.float64), stop - start
+    mean, raw = np.dot(np.ones(count), rows) / count, np.einsum("ij,ij->j", rows, rows)
+    squares = raw - count * mean * mean
+    # The short formula saves a pass, and stands only where it has lost under three digits.
+    if not (np.isfinite(raw).all() and (1e3 * squares >= raw).all()):
+        require_finite(rows, samples.array)
+        origin = rows[0].copy()  # so that a constant channel has a variance of exactly 0
+        rows -= origin
+        rows -= (offset := rows.mean(axis=0))
+        mean, squares = origin + offset, np.einsum("ij,ij->j", rows, rows)
+    return Moments(count, mean, squares)

@@ -17,7 +17,7 @@ TILE = 1024
 def frobenius(values: Array) -> float:
     """sqrt(sum of squares) in float64, even where the squares overflow or underflow."""
     flat = np.asarray(values, dtype=np.float64).ravel(order="K")
-    squares = float(flat @ flat)
+    squares = float(np.dot(flat, flat))  # unlike @, dot lets other threads run
     if 1e-280 < squares < math.inf:
         return math.sqrt(squares)
     peak = float(max(flat.max(initial=0), -flat.min(initial=0)))

@@ -4,7 +4,7 @@ import os
 import textwrap
 from typing import Any, TextIO
 
-from rich.console import Console, RenderableType
+from rich.console import Console
 from rich.text import Text
 
 from kfac_cli.text import dims, plain
@@ -40,16 +40,11 @@ class Page:
     def line(self, *parts: str | tuple[str, str]) -> None:
         """One line from plain or (text, style) parts. A terminal wraps it if it must."""
         styled = (plain(p) if isinstance(p, str) else (plain(p[0]), p[1]) for p in parts)
-        self.console.print(Text.assemble(*styled), soft_wrap=True)
+        self.styled(Text.assemble(*styled))
 
-    def block(self, table: RenderableType, width: int) -> None:
-        """A table at its own width, even on a page that is narrower, with no trailing spaces."""
-        for segments in self.console.render_lines(
-            table, self.console.options.update_width(width), pad=False
-        ):
-            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
-            line.rstrip()
-            self.console.print(line, soft_wrap=True)
+    def styled(self, line: Text) -> None:
+        line.rstrip()
+        self.console.print(line, soft_wrap=True)
 
     def paragraph(self, text: str, style: str = "", indent: str = "", hang: str = "") -> None:
         """Text wrapped between words."""

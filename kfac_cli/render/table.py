@@ -14,8 +14,6 @@ from kfac_cli.render.page import STYLES, Page, show
 from kfac_cli.report import Column, Histogram, Report, Row
 from kfac_cli.text import plain
 
-# The narrowest that a column of names is folded to, before the table is split in two.
-NARROWEST_NAME = 24
 GAP = 2
 
 
@@ -84,32 +82,44 @@ class _Strip(NamedTuple):
 
 
 def _write_grid(page: Page, columns: Sequence[Column], rows: Sequence[Row]) -> None:
-    """One table if it fits. Otherwise stack the titles, fold the names, or split the columns."""
+    """One table if it fits. If not, each name gets its own line and the columns may be split."""
     for stacked in (False, True):
-        key, *rest = (_strip(column, rows, stacked) for column in columns)
-        room = page.width - sum(strip.width + GAP for strip in rest) - 1
-        if key.width <= room:
-            break
-    parts = [rest]
-    if room < min(key.width, NARROWEST_NAME):
-        room, parts = min(key.width, page.width // 2), [[]]
-        for strip in rest:
-            used = room + sum(other.width + GAP for other in (*parts[-1], strip)) + 1
-            if parts[-1] and used > page.width:
-                parts.append([])
-            parts[-1].append(strip)
+        strips = [_strip(column, rows, stacked) for column in columns]
+        if _width(strips) <= page.width:
+            for line in _lines(page, strips):
+                page.styled(line)
+            return
+    key, margin = strips[0], _Strip("", [Text() for _ in rows], 0, True)
+    parts = [[margin]]
+    for strip in strips[1:]:
+        if parts[-1][1:] and _width([*parts[-1], strip]) > page.width:
+            parts.append([margin])
+        parts[-1].append(strip)
     for i, part in enumerate(parts):
-        strips = [key._replace(width=min(key.width, room)), *part]
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
-        for title, _, width, words in strips:
-            table.add_column(
-                title, width=width, justify="left" if words else "right", overflow="fold"
-            )
-        for cells in zip(*(strip.cells for strip in strips), strict=True):
-            table.add_row(*cells)
-        if i:
-            page.line()
-        page.block(table, sum(strip.width + GAP for strip in strips))
+        lines = _lines(page, part)
+        for line in [*([Text()] if i else []), *lines[: -len(rows)]]:
+            page.styled(line)
+        for name, line in zip(key.cells, lines[-len(rows) :], strict=True):
+            page.styled(name)
+            page.styled(line)
+
+
+def _width(strips: Sequence[_Strip]) -> int:
+    return sum(strip.width + GAP for strip in strips) - GAP
+
+
+def _lines(page: Page, strips: Sequence[_Strip]) -> list[Text]:
+    """The table at its own width, which leaves Rich nothing to crop."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    for title, _, width, words in strips:
+        table.add_column(title, width=width, justify="left" if words else "right")
+    for cells in zip(*(strip.cells for strip in strips), strict=True):
+        table.add_row(*cells)
+    options = page.console.options.update_width(_width(strips) + GAP)
+    return [
+        Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        for segments in page.console.render_lines(table, options, pad=False)
+    ]
 
 
 def _strip(column: Column, rows: Sequence[Row], stacked: bool) -> _Strip:
