@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -30,6 +30,8 @@ class Difference:
     slope: float = 0.0  # the least-squares c in actual = c * expected
     bad_matched: int = 0  # the same NaN or Inf on both sides
     bad_unmatched: int = 0
+    # Blocks that are the same on both sides. Their sizes matter only if another block is not.
+    identical: list[Box] = field(default_factory=list)
 
     def merge(self, other: Self) -> Self:
         norm = math.hypot(self.expected_norm, other.expected_norm)
@@ -40,6 +42,7 @@ class Difference:
         self.error_max = max(self.error_max, other.error_max)
         self.expected_max = max(self.expected_max, other.expected_max)
         self.entries += other.entries
+        self.identical += other.identical
         self.bad_matched += other.bad_matched
         self.bad_unmatched += other.bad_unmatched
         return self
@@ -97,8 +100,11 @@ class Comparison(NamedTuple):
         if not actual.size:
             return Verdict("equal", 0.0, 0.0)
         cuts = list(boxes(actual, expected))
-        measure, entries = partial(_measure, actual, expected, cuts), math.prod(extent(cuts[0]))
-        found = self.run(ranges(measure, len(cuts), 1, (actual, expected), 5 * entries))
+        found = self._over(partial(_measure, actual, expected), cuts, actual, expected)
+        if len(found.identical) == len(cuts):
+            return Verdict("equal", 0.0, 0.0, 1.0 if found.expected_max else None)
+        if found.identical:
+            found.merge(self._over(partial(_measure_one, expected), found.identical, expected))
         if found.bad_unmatched or (found.bad_matched and not self.equal_nan):
             return Verdict("non-finite", math.nan, math.nan)
         scale = found.slope if found.expected_norm else None
@@ -118,6 +124,12 @@ class Comparison(NamedTuple):
             return verdict
         trials = self._trials(actual, expected, verdict)
         return verdict._replace(hint=next((hint for hint, trial in trials if trial.passed), None))
+
+    def _over(
+        self, measure: Callable[[Box], Difference], cuts: list[Box], *arrays: LazyArray
+    ) -> Difference:
+        held = 4 * math.prod(extent(cuts[0]))
+        return self.run(ranges(partial(_at, measure, cuts), len(cuts), 1, arrays, held))
 
     def _unscaled(self, actual: LazyArray, expected: LazyArray, scale: float) -> Verdict:
         tolerance = self.tolerance._replace(rtol=max(self.tolerance.rtol, SCALING_RTOL))
@@ -143,19 +155,28 @@ class Comparison(NamedTuple):
                 yield "bias", self.judge(Corner(actual, common), Corner(expected, common))
 
 
-def _measure(
-    actual: LazyArray, expected: LazyArray, cuts: Sequence[Box], index: int, _: int
-) -> Difference:
-    return _difference(actual.read(cuts[index]), expected.read(cuts[index]))
+def _at(measure: Callable[[Box], Difference], cuts: list[Box], index: int, _: int) -> Difference:
+    return measure(cuts[index])
+
+
+def _measure(actual: LazyArray, expected: LazyArray, box: Box) -> Difference:
+    left, right = actual.read(box), expected.read(box)
+    # Across types, == would round both to a common one.
+    if left.dtype == right.dtype and (left == right).all() and math.isfinite(peak := _peak(right)):
+        return Difference(expected_max=peak, identical=[box])
+    return _difference(left, right)
+
+
+def _measure_one(expected: LazyArray, box: Box) -> Difference:
+    values = expected.read(box)
+    return Difference(values.size, 0.0, 0.0, _peak(values), frobenius(values), 1.0)
 
 
 def _difference(actual: Array, expected: Array) -> Difference:
     actual, expected = actual.ravel(), expected.ravel()
     reference = expected.astype(np.float64, copy=False)
     found = Difference(actual.size, 0.0, 0.0, _peak(expected), frobenius(reference), 1.0)
-    if math.isfinite(found.expected_max) and np.array_equal(actual, expected):
-        return found
-    if not math.isfinite(found.expected_max) or not math.isfinite(_peak(actual)):
+    if not math.isfinite(found.expected_max) or not np.isfinite(actual).all():
         finite = np.isfinite(actual) & np.isfinite(expected)
         same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
         found = _difference(actual[finite], expected[finite])

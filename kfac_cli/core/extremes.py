@@ -19,7 +19,7 @@ from kfac_cli.core.shifted import Shifted
 # The residual to reach, relative to the eigenvalue. It is far under the promised 1e-6 because
 # an extreme eigenvalue that the start vector barely touches shows only faintly in the residual.
 TOLERANCE = 1e-10
-PLAIN_STEPS, INVERSE_STEPS, ROUGH_STEPS = 400, 60, 14
+PLAIN_STEPS, INVERSE_STEPS, ROUGH_STEPS = 400, 36, 28
 FACTORISATIONS = 6
 # Past this width, the float32 copy costs more memory than its time is worth.
 ROUGH_WIDTH = 16_384
@@ -89,19 +89,17 @@ def _guess(shift: float, ritz: Ritz, noise: float) -> Guess:
 
 
 def _rough_guess(matrix: Floats, norm: float, start: Floats) -> Guess | None:
-    if len(matrix) > ROUGH_WIDTH:
+    if len(matrix) > ROUGH_WIDTH or not 1e-15 < norm < 1e15:
         return None
-    # At norm 1, every value that matters is well inside float32's range.
-    rough = Shifted(np.multiply(matrix, 1 / norm, out=np.empty_like(matrix, np.float32)))
-    shift = -EPS["float32"]
+    rough, shift = Shifted(matrix.astype(np.float32)), -EPS["float32"] * norm
     if not rough.factor(shift):
         return None
-    ritz = lanczos(rough.solve, start, ROUGH_STEPS, lambda value, r: r <= 1e-4 * value)
+    ritz = lanczos(rough.solve, start, ROUGH_STEPS, lambda value, r: r <= 2e-3 * value)
     if not ritz.value > 0:
         return None
-    value, margin, vector = _guess(shift, ritz, 4 * EPS["float32"] / math.sqrt(len(matrix)))
+    value, margin, vector = _guess(shift, ritz, -4 * shift / math.sqrt(len(matrix)))
     if value < margin:
         # float32 cannot tell it from zero, so its vector may be of no real eigenvalue.
-        return Guess(min(value, 0.0) * norm, margin * norm, start)
+        return Guess(min(value, 0.0), margin, start)
     # The random part keeps every eigenvector in the start, whatever float32 made of them.
-    return Guess(value * norm, margin * norm, vector + start / math.sqrt(len(start)))
+    return Guess(value, margin, vector + start / math.sqrt(len(start)))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import scipy.linalg
-from scipy.linalg import blas
+from scipy.linalg import blas, lapack
 
 from kfac_cli.arrays import Floats
 from kfac_cli.core.lanczos import random_start
@@ -79,4 +79,7 @@ def _product(left: Floats, right: Floats, turn: bool = False) -> Floats:
 
 
 def _orthonormal(block: Floats) -> Floats:
-    return np.asarray(scipy.linalg.qr(block, mode="economic", check_finite=False)[0], np.float64)
+    # The recursive QR, which is the quicker on a tall block.
+    reflectors, triangle, _ = lapack.dgeqrt(block.shape[1], block)
+    identity = np.eye(*block.shape, order="F")
+    return np.asarray(lapack.dgemqrt(reflectors, triangle, identity)[0], dtype=np.float64)

@@ -66,7 +66,7 @@ def load_matrix(
         return matrix, profile
     skew = 0.0
     for rows, columns in upper_tiles(len(matrix)):
-        gap = frobenius(matrix[rows, columns] - matrix[columns, rows].T)
+        gap = frobenius(matrix[rows, columns] - matrix[columns, rows].copy().T)
         skew = math.hypot(skew, gap, 0 if rows == columns else gap)
     suspects = np.flatnonzero(matrix.diagonal() == 0)
     profile = profile._replace(
