@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kfac_cli.arrays import Array, Floats, InMemory, LazyArray, row_boxes
+from kfac_cli.core import conditioning
 from kfac_cli.core.algebra import representable
 from kfac_cli.core.clamper import Clamper
 from kfac_cli.core.conditioning import (
-    WIDE,
     Analysis,
     Conditioning,
     analyse,
@@ -135,8 +135,9 @@ def _clamp(
             "Add --min-eigenvalue or --damping."
         )
     # Another solver must also find the bounds kept, so they are cleared by its error too.
-    wide, top = len(matrix) >= WIDE, max(min(ends[1], ceiling), floor)
+    wide, top = len(matrix) >= conditioning.WIDE, max(min(ends[1], ceiling), floor)
     slack = 4 * EPS["float64"] * max(min(max(map(abs, ends)), ceiling), floor)
+    slack *= math.sqrt(len(matrix)) if wide else 1
     low_slack, high_slack = (slack + 1e-9 * wide * max(end, 0) for end in (floor, top))
     lift, drop = 2 * low_slack, 2 * high_slack
     clamper = Clamper(matrix, ends, EPS[dtype])

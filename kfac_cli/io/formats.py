@@ -37,15 +37,19 @@ def read_file(path: str) -> Contents:
 
 
 def is_hdf5(path: str) -> bool:
-    """The signature is at the start, or after a user block of 512 bytes times a power of two."""
+    return superblock_offset(path) is not None
+
+
+def superblock_offset(path: str) -> int | None:
+    """HDF5's signature is at the start, or after a user block of 512 bytes times a power of two."""
     with open(path, "rb") as stream:
         offset = 0
         while found := stream.read(8):
             if found == HDF5_MAGIC:
-                return True
+                return offset
             offset = max(512, 2 * offset)
             stream.seek(offset)
-    return False
+    return None
 
 
 def _read_zip(file: File) -> Contents:

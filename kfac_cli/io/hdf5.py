@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
@@ -18,43 +17,21 @@ from kfac_cli.io.contents import (
     Unreadable,
     cause,
     reading,
-    truncated,
 )
+from kfac_cli.io.hdf5_open import h5py, open_file
 from kfac_cli.io.npy import element_of
 from kfac_cli.io.strided import BFLOAT16, Element, File, c_strides, read_box, require_shape
 from kfac_cli.limits import require_backed, require_count, require_nesting
 from kfac_cli.machine import free_memory
 from kfac_cli.text import join
 
-# A reader's lock makes a trainer's next open fail. The variable, which the library reads as it
-# loads, also covers the files behind external links and virtual datasets.
-os.environ["HDF5_USE_FILE_LOCKING"] = "FALSE"
-
-import h5py
-
 CHUNK_CACHE = 40 * 2**20
 
 
 def read(file: File, matlab: bool) -> Contents:
-    try:
-        root = _open(file)
-    except OSError as error:
-        if sizes := re.search(r"truncated file: eof = \d+.*stored_eof = (\d+)", str(error)):
-            raise truncated(int(sizes[1]), file.size) from error
-        raise
     walk = _Walk(file, matlab)
-    walk.visit(root["/"], "", [])
+    walk.visit(open_file(file)["/"], "", [])
     return walk.found
-
-
-@lru_cache(maxsize=32)
-def _open(file: File) -> Any:
-    try:
-        return h5py.File(file.path, "r", locking=False)
-    except OSError as error:
-        if "already open for write" not in str(error):
-            raise
-        return h5py.File(file.path, "r", locking=False, swmr=True)
 
 
 class _Walk:
@@ -113,7 +90,18 @@ class _Walk:
         return Permuted(array, range(array.ndim)[::-1]) if matlab else array
 
 
+def _require_named(node: Any) -> None:
+    """The library finds other files from this one's name, which it lacks for a held file."""
+    if node.file.driver == "fileobj":
+        raise SourceError(
+            "it refers to another file, which cannot be followed while this one is marked as "
+            "open for writing. Close it, or run `h5clear -s` on a copy."
+        )
+
+
 def _follow(group: Any, key: str) -> Any:
+    if group.id.links.get_info(os.fsencode(key)).type == h5py.h5l.TYPE_EXTERNAL:
+        _require_named(group)
     try:
         return group[key]
     except (KeyError, RuntimeError, OSError):
@@ -132,13 +120,14 @@ def _require_sources(dataset: Any, depth: int) -> None:
     if not dataset.is_virtual:
         return
     require_nesting(depth)
+    _require_named(dataset)
     own = dataset.file.filename
     for name, inner in {(s.file_name, s.dset_name) for s in dataset.virtual_sources()}:
         # The places where the library itself looks.
         beside = partial(os.path.join, os.path.dirname(own))
         places = [own] if name == "." else [beside(name), name, beside(os.path.basename(name))]
         path = next(filter(os.path.isfile, places), None)
-        source = _open(File.at(path)).get(inner) if path else None
+        source = open_file(File.at(path)).get(inner) if path else None
         if not isinstance(source, h5py.Dataset):
             raise SourceError(
                 f"it is a virtual dataset whose source {name}:{inner} is missing. "
@@ -172,7 +161,7 @@ def _prepare(
     file: File, name: str, shape: tuple[int, ...], element: Element
 ) -> tuple[Any, tuple[int, int] | None]:
     """The open dataset and, if its bytes lie plainly in the file, their descriptor and offset."""
-    root = _open(file)
+    root = open_file(file)
     dataset = root[os.fsencode(name)]
     grown = len(dataset.shape) == len(shape) and all(map(int.__ge__, dataset.shape, shape))
     if not grown or element_of(dataset.dtype) != element:
@@ -223,14 +212,14 @@ def _require_filters(dataset: Any) -> None:
 
 def _fetch(file: File, name: str) -> Any:
     with reading(f"{file.path}:{name}"):
-        dataset = _open(file)[os.fsencode(name)]
+        dataset = open_file(file)[os.fsencode(name)]
         return np.asarray(dataset[()], dtype=dataset.dtype)
 
 
 def _attributes(file: File, name: str) -> dict[str, Any]:
     """Those that still hold in another file: no object references, and none of MATLAB's."""
     with reading(f"{file.path}:{name}"):
-        attributes = _open(file)[os.fsencode(name or "/")].attrs
+        attributes = open_file(file)[os.fsencode(name or "/")].attrs
         dtypes = {key: attributes.get_id(key).dtype for key in attributes}
         return {
             key: attributes[key]

@@ -9,7 +9,7 @@ import numpy as np
 from kfac_cli.arrays import LazyArray, row_boxes
 from kfac_cli.errors import OutputError
 from kfac_cli.io.contents import NotNumbers
-from kfac_cli.io.hdf5 import h5py  # type: ignore[attr-defined]
+from kfac_cli.io.hdf5_open import h5py
 from kfac_cli.io.strided import BFLOAT16
 
 

@@ -1,0 +1,68 @@
+import json
+from typing import NamedTuple
+
+import pytest
+
+from kfac_cli.cli.app import run
+from kfac_cli.io import archive, hdf5, hdf5_open
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+    @property
+    def rows(self):
+        return self.json["rows"]
+
+    @property
+    def row(self):
+        (row,) = self.rows
+        return row
+
+    @property
+    def named(self):
+        return {row["name"]: row for row in self.rows}
+
+    @property
+    def findings(self):
+        return {(f["rule"], f["name"]): f for f in self.json["findings"]}
+
+    def refused(self, *words):
+        """Did it exit 2 with a proper message that has all of `words`?"""
+        assert "internal error" not in self.err, self.err
+        assert "error: " in self.err
+        for word in words:
+            assert word in self.err
+        return self.code == 2
+
+
+@pytest.fixture
+def kfac(capsys, tmp_path, monkeypatch):
+    """Runs a command line in this process, in an empty folder. A string is split at spaces."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("COLUMNS", raising=False)
+
+    def call(line, *more):
+        code = run([*line.split(), *map(str, more)])
+        # A real run ends here, and with it the files that it holds open.
+        for cache in (hdf5._prepare, hdf5_open.open_file, archive._verify, archive._inflated):
+            cache.cache_clear()
+        return Result(code, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def cluster():
+    """A Dask cluster on the loopback interface, with two worker processes."""
+    from distributed import LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
+    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as running:
+        yield running

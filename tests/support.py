@@ -1,0 +1,155 @@
+"""Inputs and plain reference answers that the tests share."""
+
+import io
+import itertools
+import pickle
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+KFAC = [sys.executable, "-m", "kfac_cli"]
+
+
+def with_spectrum(eigenvalues, seed=0):
+    n = len(eigenvalues)
+    rotation = np.linalg.qr(np.random.default_rng(seed).standard_normal((n, n)))[0]
+    matrix = (rotation * eigenvalues) @ rotation.T
+    return (matrix + matrix.T) / 2
+
+
+def gram(n, samples=None, seed=0, dtype=np.float64):
+    x = np.random.default_rng(seed).standard_normal((samples or 4 * n, n))
+    return (x.T @ x / len(x)).astype(dtype)
+
+
+def noise(*shape, seed=0, dtype=np.float64):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def save(**arrays):
+    for name, values in arrays.items():
+        np.save(f"{name}.npy", values)
+
+
+def save_h5(path, arrays):
+    with h5py.File(path, "w") as file:
+        for name, values in arrays.items():
+            file[name] = values
+
+
+def load_h5(path):
+    found = {}
+    with h5py.File(path) as file:
+        file.visititems(lambda k, v: found.update({k: v[()]}) if hasattr(v, "shape") else None)
+    return found
+
+
+def bfloat16_bits(values):
+    return (np.asarray(values, np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+
+def loop_patches(x, kernel, stride, padding, dilation):
+    """[N, H', W', C * kh * kw] from x [N, C, H, W], one tap at a time."""
+    x = np.pad(x, [(0, 0), (0, 0), (padding[0],) * 2, (padding[1],) * 2])
+    size = [(x.shape[2 + k] - dilation[k] * (kernel[k] - 1) - 1) // stride[k] + 1 for k in (0, 1)]
+    out = np.zeros((len(x), *size, x.shape[1], *kernel))
+    for h, w, i, j in itertools.product(*map(range, (*size, *kernel))):
+        out[:, h, w, :, i, j] = x[
+            :, :, h * stride[0] + i * dilation[0], w * stride[1] + j * dilation[1]
+        ]
+    return out.reshape(len(x), *size, -1)
+
+
+def dense_layer(a, g, damping, mode):
+    """The damped G (x) A, which acts on a gradient flattened row by row."""
+    if mode == "exact":
+        return np.kron(g, a) + damping * np.eye(len(a) * len(g))
+    on_a = on_g = damping
+    if mode == "pi":
+        pi = np.sqrt(np.diag(a).mean() / np.diag(g).mean())
+        on_a, on_g = pi * np.sqrt(damping), np.sqrt(damping) / pi
+    return np.kron(g + on_g * np.eye(len(g)), a + on_a * np.eye(len(a)))
+
+
+def relative(actual, expected):
+    return np.linalg.norm(np.asarray(actual, float) - expected) / np.linalg.norm(expected)
+
+
+def shell(*arguments, **options):
+    return subprocess.run([*KFAC, *map(str, arguments)], capture_output=True, **options)
+
+
+def peak_mebibytes(*arguments):
+    """Measured from a small parent, since a child's peak starts at its parent's size."""
+    script = (
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    peak = int(subprocess.check_output([sys.executable, "-c", script, *KFAC, *arguments]))
+    return peak / 2 ** (20 if sys.platform == "darwin" else 10)
+
+
+class Name(str):
+    """Pickles as the global `module.name`, which need not exist."""
+
+
+class Call:
+    """Pickles as a call of the named function, then a BUILD with `state`."""
+
+    def __init__(self, function, *arguments, state=None):
+        self.function, self.arguments, self.state = Name(function), arguments, state
+
+
+class Storage:
+    def __init__(self, values, kind="FloatStorage", device="cpu"):
+        self.values, self.kind, self.device = np.ascontiguousarray(values), kind, device
+
+
+def tensor(values, shape=None, strides=None, offset=0):
+    """A tensor as `torch.save` pickles it: of float32 `values`, or a view of a Storage."""
+    storage = values if isinstance(values, Storage) else Storage(np.asarray(values, np.float32))
+    shape = np.shape(getattr(values, "values", values)) if shape is None else shape
+    strides = strides or tuple(int(np.prod(shape[k + 1 :])) for k in range(len(shape)))
+    hooks = Call("collections.OrderedDict")
+    return Call("torch._utils._rebuild_tensor_v2", storage, offset, shape, strides, False, hooks)
+
+
+def save_checkpoint(path, tree, order="little"):
+    """Writes the zip format of `torch.save`, without PyTorch."""
+    storages, data = [], io.BytesIO()
+
+    class Pickler(pickle._Pickler):
+        def persistent_id(self, node):
+            if not isinstance(node, Storage):
+                return None
+            if node not in storages:
+                storages.append(node)
+            key = str(storages.index(node))
+            return "storage", Name(f"torch.{node.kind}"), key, node.device, node.values.size
+
+        def save(self, node, save_persistent_id=True):
+            if isinstance(node, Name):
+                self.write(b"c%s\n%s\n" % tuple(node.encode().rsplit(b".", 1)))
+            elif isinstance(node, Call):
+                self.save(node.function)
+                self.save(node.arguments)
+                self.write(pickle.REDUCE)
+                if node.state is not None:
+                    self.save(node.state)
+                    self.write(pickle.BUILD)
+            else:
+                super().save(node, save_persistent_id)
+
+    Pickler(data, protocol=2).dump(tree)
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("archive/data.pkl"), data.getvalue())
+        archive.writestr(zipfile.ZipInfo("archive/byteorder"), order)
+        for key, storage in enumerate(storages):
+            archive.writestr(zipfile.ZipInfo(f"archive/data/{key}"), storage.values.tobytes())

@@ -1,0 +1,80 @@
+"""Runs every `sh` block that uses kfac, and holds every `console` block to its printed output."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kfac_cli.cli.app import COMMANDS, MATRIX_COMMANDS
+from kfac_cli.rules import RULES
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, kinds):
+    return re.findall(rf"^```({kinds})\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.fixture
+def bash(tmp_path, request):
+    shutil.copytree(ROOT / "sample_data", tmp_path / "sample_data")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "COLUMNS": "80", "PYTHONUNBUFFERED": "1"}
+
+    def run(script):
+        if "--scheduler" in script:
+            address = request.getfixturevalue("cluster").scheduler_address
+            script = re.sub(r"tcp://\S+", address, script)
+        return subprocess.run(
+            ["bash", "-eo", "pipefail", "-c", f"exec 2>&1\n{script}"],
+            cwd=tmp_path,
+            env=environment,
+            capture_output=True,
+            text=True,
+        )
+
+    return run
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples(page, bash, tmp_path):
+    for kind, text in blocks(page, "sh|console|toml|yaml"):
+        if kind == "toml":
+            (tmp_path / "kfac.toml").write_text(text)
+        elif kind == "console":
+            for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.M):
+                assert bash(command).stdout.strip() == shown.strip()
+        else:
+            if kind == "yaml":
+                text = "\n".join(re.findall(r"run: (kfac .*)", text))
+            # Setting up is left to .ci/run; what follows it on the line is run here.
+            text = re.sub(r"^python3 -m venv .* \.venv/bin/(?=kfac )", "", text, flags=re.M)
+            if re.search(r"(^|[ (])kfac ", text, re.M):
+                result = bash(text)
+                assert result.returncode == 0, result.stdout
+
+
+def test_python_examples():
+    examples = [t for page in PAGES for _, t in blocks(page, "python") if "import kfac_cli" in t]
+    assert examples
+    for text in examples:
+        subprocess.run([sys.executable, "-c", text], cwd=ROOT, check=True)
+
+
+def test_docs_cover_every_command_and_rule():
+    reference = (ROOT / "docs" / "commands.md").read_text()
+    for name in [*COMMANDS, *(f"matrix {function.__name__}" for function in MATRIX_COMMANDS)]:
+        assert f"kfac {name} " in reference
+    guide = (ROOT / "docs" / "troubleshooting.md").read_text()
+    assert all(f"`{rule.name}`" in guide for rule in RULES)
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
