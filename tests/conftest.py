@@ -4,7 +4,7 @@ from typing import NamedTuple
 import pytest
 
 from kfac_cli.cli.app import run
-from kfac_cli.io import archive, hdf5, hdf5_open
+from kfac_cli.io import archive, hdf5, hdf5_metadata, hdf5_open
 
 
 class Result(NamedTuple):
@@ -51,7 +51,13 @@ def kfac(capsys, tmp_path, monkeypatch):
     def call(line, *more):
         code = run([*line.split(), *map(str, more)])
         # A real run ends here, and with it the files that it holds open.
-        for cache in (hdf5._prepare, hdf5_open.open_file, archive._verify, archive._inflated):
+        for cache in (
+            hdf5._prepare,
+            hdf5_metadata._rehearse,
+            hdf5_open.open_file,
+            archive._verify,
+            archive._inflated,
+        ):
             cache.cache_clear()
         return Result(code, *capsys.readouterr())
 

@@ -81,5 +81,5 @@ def _product(left: Floats, right: Floats, turn: bool = False) -> Floats:
 def _orthonormal(block: Floats) -> Floats:
     # The recursive QR, which is the quicker on a tall block.
     reflectors, triangle, _ = lapack.dgeqrt(block.shape[1], block)
-    identity = np.eye(*block.shape, order="F")
+    identity = np.eye(len(block), block.shape[1], order="F")
     return np.asarray(lapack.dgemqrt(reflectors, triangle, identity)[0], dtype=np.float64)

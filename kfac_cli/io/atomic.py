@@ -50,14 +50,14 @@ def turn(path: str) -> Iterator[None]:
             return
 
 
-def require_idle(path: str, label: str) -> None:
+def require_idle(path: str) -> None:
     """Refuse a file that an HDF5 writer holds: its later writes would go to the replaced copy."""
     with open(path, "rb") as handle:
         try:
             fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             raise OutputError(
-                f"{label} is open for writing in another program. Write to another file."
+                f"{path} is open for writing in another program. Write to another file."
             ) from None
 
 

@@ -62,7 +62,8 @@ class Destination(NamedTuple):
             if self._adding():
                 from kfac_cli.io import hdf5_write
 
-                hdf5_write.require_free(self.path, self.path, names, self.force)
+                atomic.require_idle(self.path)
+                hdf5_write.require_free(self.path, names, self.force)
                 return
             require_writable(self.path, self.force)
             if any(map(self.is_file, inputs)):
@@ -87,10 +88,7 @@ class Destination(NamedTuple):
             real = os.path.realpath(self.path)
             with atomic.turn(real):
                 self.check(names)
-                adding = self._adding()
-                if adding:
-                    atomic.require_idle(real, self.path)
-                with atomic.replacing(real, keep=adding) as stream:
+                with atomic.replacing(real, keep=self._adding()) as stream:
                     if self.kind == "hdf5":
                         from kfac_cli.io import hdf5_write
 

@@ -18,6 +18,7 @@ from kfac_cli.io.contents import (
     cause,
     reading,
 )
+from kfac_cli.io.hdf5_metadata import attributes, fetch, portable
 from kfac_cli.io.hdf5_open import h5py, open_file
 from kfac_cli.io.npy import element_of
 from kfac_cli.io.strided import BFLOAT16, Element, File, c_strides, read_box, require_shape
@@ -42,7 +43,7 @@ class _Walk:
 
     def visit(self, group: Any, path: str, ancestors: list[Any]) -> None:
         require_nesting(len(ancestors))
-        self.found.attributes[path] = partial(_attributes, self.file, path)
+        self.found.attributes[path] = partial(attributes, self.file, path)
         ancestors = [*ancestors, group.id]
         require_count(len(group))
         for key in group:
@@ -52,7 +53,7 @@ class _Walk:
             try:
                 node = _follow(group, key)
                 if isinstance(node, h5py.Dataset):
-                    self.found.attributes[name] = partial(_attributes, self.file, name)
+                    self.found.attributes[name] = partial(attributes, self.file, name)
                     array = self._array(node, name)
                 elif not isinstance(node, h5py.Group) or node.id in ancestors:
                     continue
@@ -80,9 +81,8 @@ class _Walk:
             return InMemory(np.zeros((0, 0)))
         if dtype.kind not in "fiub" and element_of(dtype).name != BFLOAT16:
             text = h5py.check_string_dtype(dtype)
-            portable = text or not dtype.hasobject
-            fetch = partial(_fetch, self.file, name) if portable else None
-            return NotNumbers("text" if text else "records or references", fetch)
+            copy = partial(fetch, self.file, name) if portable(dtype) else None
+            return NotNumbers("text" if text else "records or references", copy)
         require_shape(shape)
         _require_sources(dataset, 0)
         array = Dataset(self.file, name, dataset)
@@ -208,22 +208,3 @@ def _require_filters(dataset: Any) -> None:
             f"it is compressed with the HDF5 filter {known.get(code, code)}, which is not "
             "installed. Install kfac-cli with the extra hdf5-filters (the hdf5plugin package)."
         )
-
-
-def _fetch(file: File, name: str) -> Any:
-    with reading(f"{file.path}:{name}"):
-        dataset = open_file(file)[os.fsencode(name)]
-        return np.asarray(dataset[()], dtype=dataset.dtype)
-
-
-def _attributes(file: File, name: str) -> dict[str, Any]:
-    """Those that still hold in another file: no object references, and none of MATLAB's."""
-    with reading(f"{file.path}:{name}"):
-        attributes = open_file(file)[os.fsencode(name or "/")].attrs
-        dtypes = {key: attributes.get_id(key).dtype for key in attributes}
-        return {
-            key: attributes[key]
-            for key, dtype in dtypes.items()
-            if not str(key).startswith("MATLAB_")
-            and (h5py.check_string_dtype(dtype) or not dtype.hasobject)
-        }

@@ -13,13 +13,13 @@ from kfac_cli.io.hdf5_open import h5py
 from kfac_cli.io.strided import BFLOAT16
 
 
-def require_free(path: str, label: str, names: Iterable[str], force: bool) -> None:
+def require_free(path: str, names: Iterable[str], force: bool) -> None:
     """Refuse names that would replace something in the file at `path`, unless `force` is set."""
     with h5py.File(path, "r", locking=False) as file:
         for name in names:
             taken = _obstacle(file, name)
             if taken and not force:
-                raise OutputError(f"{label}:{taken} already exists. Add --force to replace it.")
+                raise OutputError(f"{path}:{taken} already exists. Add --force to replace it.")
 
 
 def write(

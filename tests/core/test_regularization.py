@@ -50,7 +50,9 @@ def test_bounds_hold_after_rounding(bounds, dtype, wide, monkeypatch):
         written = regularize(InMemory(matrix), bounds, 0, dtype).matrix
         low, *_, high = np.linalg.eigvalsh(written.astype(float))
         assert written.dtype == dtype
-        assert bounds.least <= low <= high <= bounds.most
+        # Whether an eigenvalue of 0 is within a bound of 0 is for rounding to say.
+        doubt = 1e-14 if np.array_equal(written, matrix) else 0
+        assert bounds.least - doubt <= low <= high <= bounds.most
         if bounds.max_condition:
             assert k.condition_number_svd_approx(written) <= bounds.max_condition
         floor = bounds.floor(np.linalg.eigvalsh(matrix.astype(float))[-1])

@@ -7,6 +7,7 @@ import hdf5plugin
 import numpy as np
 import pytest
 
+from kfac_cli.io import hdf5_metadata
 from tests.support import noise, save, save_h5, shell
 
 M = noise(20, 30)
@@ -97,6 +98,17 @@ def test_a_file_that_a_trainer_holds(kfac, setup):
         if "swmr" not in setup:
             assert kfac("regularize f.h5 --damping 1 -o f.h5:new").refused("open for writing")
         process.communicate(b"\n")
+
+
+def test_a_damaged_string_heap_does_not_hang(kfac, monkeypatch):
+    monkeypatch.setattr(hdf5_metadata, "SECONDS_PER_OBJECT", 1)
+    with h5py.File("f.h5", "w") as file:
+        file["m"], file.attrs["run"] = np.eye(2), "first"
+    data = bytearray(Path("f.h5").read_bytes())
+    heap = data.index(b"GCOL")
+    data[heap + 16 : heap + 32] = bytes(16)  # an object of no size, which is never got past
+    Path("f.h5").write_bytes(data)
+    assert kfac("regularize f.h5 --damping 1 -o out.h5").refused("f.h5", "damaged")
 
 
 def test_reading_takes_no_lock(kfac):
