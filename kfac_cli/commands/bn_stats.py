@@ -25,7 +25,8 @@ def bn_stats(
     arrays = [source.single().array for source in sources]
     batches = [channel_samples(array, channel_axis) for array in arrays]
     require_samples(arrays)
-    as_rows = (output.target or "").lower().endswith(".npy") or output.target == "-"
+    destination = output.destination()
+    as_rows = destination and destination.kind == "npy"
     writer = Writer(output, ["result"] if as_rows else ["mean", "var"], sources, report)
 
     moments = workers.total(moment_tasks(batches))

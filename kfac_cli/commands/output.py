@@ -22,6 +22,9 @@ class Output(NamedTuple):
     force: bool = False
     dtype: str | None = None
 
+    def destination(self) -> Destination | None:
+        return None if self.target is None else Destination.parse(self.target, self.force)
+
     def result_type(self, inputs: Iterable[LazyArray]) -> str:
         return self.dtype or result_type(array.dtype for array in inputs)
 
@@ -33,10 +36,9 @@ class Writer:
         self, output: Output, names: Sequence[str], sources: Iterable[Source], report: Report
     ) -> None:
         self.output, self.report, self.single = output, report, len(names) == 1
-        self.destination = None
+        self.destination = output.destination()
         self.attributes: dict[str, dict[str, Any]] = {}
-        if output.target is not None:
-            self.destination = Destination.parse(output.target, output.force)
+        if self.destination:
             self.names = [self.place(name) for name in names]
             self.destination.check(self.names, [source.address.path for source in sources])
 

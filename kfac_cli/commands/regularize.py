@@ -2,26 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from kfac_cli.arrays import Array, LazyArray
+from kfac_cli.arrays import Array
 from kfac_cli.choices import DampingMode
-from kfac_cli.commands.output import Output, Writer, note_widening, show_values
+from kfac_cli.commands.output import Output, note_widening, show_values
+from kfac_cli.commands.rewrite import Rewrite
 from kfac_cli.commands.selection import Factor, Found, Selection, describe, find_factors
+from kfac_cli.core.algebra import require_shape
 from kfac_cli.core.damping import split
 from kfac_cli.core.profile import WEIGHT_ASYMMETRY
 from kfac_cli.core.regularization import Bounds, regularize
 from kfac_cli.core.survey import is_square, survey
-from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, require_range
-from kfac_cli.io.contents import NotNumbers, Unreadable
-from kfac_cli.io.destination import Destination
+from kfac_cli.errors import InvalidParameterError, require_range
 from kfac_cli.io.layouts import Entry
-from kfac_cli.io.source import Source, open_source
+from kfac_cli.io.source import open_source
 from kfac_cli.limits import require_matrix
 from kfac_cli.progress import track
 from kfac_cli.report import Column, Report
-from kfac_cli.text import count, dims, some
+from kfac_cli.text import count, some
 
 COLUMNS = (
     Column("name", "name"),
@@ -51,7 +52,32 @@ def regularize_source(
         return report
     if not found.factors:
         raise selection.nothing_matched([source], "factor (a square matrix)")
-    _Run(source, found, bounds, selection.precision, output, report).run(damping, mode)
+    for factor in found.factors:
+        require_shape(factor.array, is_square(factor.array.shape), "square to be regularised")
+    shifts = _shifts(found, damping, mode or DampingMode.FACTOR)
+    _state_steps(bounds, damping, mode or DampingMode.FACTOR, report)
+    rewrite = Rewrite(source, output, report)
+    run = _Run(bounds, shifts, selection.precision, output, report)
+    rewrite.write(run.results(rewrite.entries, found.factors))
+
+    changed = {factor.entry.name for factor in found.factors}
+    verb = "passed over" if output.target is None else "copied unchanged"
+    for names, why in (
+        (run.weights, f"{verb}, as far from symmetric and so probably weights"),
+        (
+            [e.name for e in rewrite.entries if e.name not in changed],
+            f"{verb}, as not factors or not selected",
+        ),
+        ([e.name for e in source.entries if e.beside], "passed over, as not the layout's factors"),
+    ):
+        if names:
+            report.notes.append(f"{count(len(names), 'array')} {why}: {some(names, 3)}.")
+    if run.unfit:
+        report.warnings.append(f"{some(run.unfit)}: still not positive definite. Raise --damping.")
+    arrays = [factor.array for factor in found.factors]
+    note_widening(
+        report, [(selection.precision or a.dtype, output.result_type([a])) for a in arrays]
+    )
     return report
 
 
@@ -70,106 +96,59 @@ def _validate(bounds: Bounds, damping: float | None, mode: DampingMode | None) -
         )
 
 
+def _shifts(found: Found, damping: float | None, mode: DampingMode) -> dict[str, float]:
+    """What is added to each factor's diagonal."""
+    shifts = {factor.name: damping or 0.0 for factor in found.factors}
+    if damping and mode is DampingMode.PI:
+        for _, a, g in found.layers:
+            means = [(survey(x.array).trace or 0.0) / x.array.shape[0] for x in (a, g)]
+            shifts[a.name], shifts[g.name], _ = split(damping, mode, *means)
+    return shifts
+
+
+def _state_steps(bounds: Bounds, damping: float | None, mode: DampingMode, report: Report) -> None:
+    steps = ["symmetrise"]
+    if damping is not None:
+        report.parameters["damping_mode"] = mode
+        steps.append(f"add damping {damping:g} in {mode} mode")
+    words = "eigenvalues >=", "eigenvalues <=", "condition <="
+    if limits := [f"{w} {v:g}" for w, v in zip(words, bounds, strict=True) if v is not None]:
+        steps.append(f"clamp to {' and '.join(limits)}")
+    report.heading.append(", ".join(steps))
+
+
+@dataclass
 class _Run:
-    def __init__(
-        self,
-        source: Source,
-        found: Found,
-        bounds: Bounds,
-        precision: str | None,
-        output: Output,
-        report: Report,
-    ) -> None:
-        self.source, self.found, self.bounds = source, found, bounds
-        self.precision, self.output, self.report = precision, output, report
-        self.factors: dict[str, list[Factor]] = defaultdict(list)
-        for factor in found.factors:
-            if not is_square(factor.array.shape):
-                raise DimensionMismatchError(
-                    f"{factor.array.label} is {dims(factor.array.shape)}, and only a square "
-                    "matrix can be regularised."
-                )
-            self.factors[factor.entry.name].append(factor)
-        self.shifts: dict[str, float] = {}
-        self.weights: list[str] = []
-        self.remarks: dict[str, list[str]] = defaultdict(list)
+    """Regularises one array at a time, so that a dump need not fit in memory."""
 
-    def run(self, damping: float | None, mode: DampingMode | None) -> None:
-        report, entries = self.report, [e for e in self.source.entries if not e.beside]
-        self._set_damping(damping, mode or DampingMode.FACTOR)
-        entries = self._copyable(entries)
-        writer = Writer(self.output, [self._name(e.name) for e in entries], [self.source], report)
-        to = writer.destination
-        if to and to.kind in ("hdf5", "safetensors"):
-            for name, attributes in self.source.attributes.items():
-                if not self.source.layouts and not (
-                    writer.single and to.group and name != entries[0].name
-                ):
-                    writer.attributes[writer.place(self._name(name))] = attributes()
-        # In its own file, an array that is only copied is best left alone, links and all.
-        in_place = bool(to and to.kind == "hdf5" and to.is_file(self.source.address.path))
+    bounds: Bounds
+    shifts: dict[str, float]
+    precision: str | None
+    output: Output
+    report: Report
+    weights: list[str] = field(default_factory=list)
+    unfit: list[str] = field(default_factory=list)
 
-        def items() -> Iterator[tuple[str, LazyArray]]:
-            for entry in track(entries, len(entries), "Regularising"):
-                name = self._name(entry.name)
-                values = self._result(entry) if entry.name in self.factors else None
-                if values is not None:
-                    if len(self.found.factors) == 1:
-                        show_values(report, entry.name, values)
-                    yield writer.result(name, values)
-                elif to and not (in_place and writer.place(name) == entry.name):
-                    yield name, entry.array
-            if not report.rows:
-                raise InvalidParameterError(
-                    f"{self.source.text} has no factors: {some(self.weights)} are far from "
-                    "symmetric, so probably weights. Name one as FILE:NAME to regularise it anyway."
-                )
+    def results(
+        self, entries: list[Entry], factors: list[Factor]
+    ) -> Iterator[tuple[Entry, Array | None]]:
+        members = defaultdict[str, list[Factor]](list)
+        for factor in factors:
+            members[factor.entry.name].append(factor)
+        for entry in track(entries, len(entries), "Regularising"):
+            values = self._result(entry, members[entry.name]) if entry.name in members else None
+            if values is not None and len(factors) == 1:
+                show_values(self.report, entry.name, values)
+            yield entry, values
+        if not self.report.rows:
+            raise InvalidParameterError(
+                f"{factors[0].source.text} has no factors: {some(self.weights)} are far from "
+                "symmetric, so probably weights. Name one as FILE:NAME to regularise it anyway."
+            )
 
-        writer.stream(items())
-        self._write_notes(entries, to is not None)
-
-    def _name(self, name: str) -> str:
-        """Under -o FILE.h5:GROUP, GROUP takes the place of the group that was read."""
-        if self.source.text == "-":
-            return "result"
-        target = Destination.parse(self.output.target, True) if self.output.target else None
-        if not (target and target.group) or self.source.named:
-            return name
-        return "" if name == self.source.address.name else self.source.relative(name)
-
-    def _set_damping(self, damping: float | None, mode: DampingMode) -> None:
-        self.shifts = {factor.name: damping or 0.0 for factor in self.found.factors}
-        steps = ["symmetrise"]
-        if damping is not None:
-            self.report.parameters["damping_mode"] = mode
-            steps.append(f"add damping {damping:g} in {mode} mode")
-            for _, a, g in self.found.layers if mode is DampingMode.PI else ():
-                means = [(survey(x.array).trace or 0.0) / x.array.shape[0] for x in (a, g)]
-                self.shifts[a.name], self.shifts[g.name], _ = split(damping, mode, *means)
-        limits = ("eigenvalues >=", "eigenvalues <=", "condition <=")
-        kept = [f"{w} {v:g}" for w, v in zip(limits, self.bounds, strict=True) if v is not None]
-        self.report.heading.append(
-            ", ".join(steps + ([f"clamp to {' and '.join(kept)}"] if kept else []))
-        )
-
-    def _copyable(self, entries: list[Entry]) -> list[Entry]:
-        """Those that the output can hold. A numeric array that cannot be read is an error."""
-        if self.output.target is None:
-            return entries
-        holds_text = not self.output.target.lower().endswith((".safetensors", ".npy"))
-        kept = []
-        for entry in entries:
-            if isinstance(entry.array, NotNumbers) and not (holds_text and entry.array.fetch):
-                self.remarks["left out, as the output cannot hold them"].append(entry.name)
-            elif isinstance(entry.array, Unreadable) and not isinstance(entry.array, NotNumbers):
-                raise entry.array.error()
-            else:
-                kept.append(entry)
-        return kept
-
-    def _result(self, entry: Entry) -> Array | None:
+    def _result(self, entry: Entry, factors: list[Factor]) -> Array | None:
         """The regularised matrix or stack, or None if it is to be copied."""
-        factors, dtype = self.factors[entry.name], self.output.result_type([entry.array])
+        dtype = self.output.result_type([entry.array])
         if not factors[0].stacked:
             return self._matrix(factors[0], dtype)
         if not factors[0].trusted and (survey(entry.array).asymmetry or 0) > WEIGHT_ASYMMETRY:
@@ -195,7 +174,7 @@ class _Run:
                 f"{result.overshot:.3g} to {result.after.low:.3g}.{wider}"
             )
         if damping and not result.after.invertible:
-            self.remarks["still not positive definite; raise --damping"].append(factor.name)
+            self.unfit.append(factor.name)
         self.report.rows.append(
             {
                 "name": factor.name,
@@ -207,19 +186,3 @@ class _Run:
             }
         )
         return result.matrix
-
-    def _write_notes(self, entries: list[Entry], written: bool) -> None:
-        report, verb = self.report, "copied unchanged" if written else "passed over"
-        others = [entry.name for entry in entries if entry.name not in self.factors]
-        beside = [entry.name for entry in self.source.entries if entry.beside]
-        for names, text in (
-            (self.weights, f"{verb}, as far from symmetric and so probably weights"),
-            (others, f"{verb}, as not factors or not selected"),
-            (beside, "passed over, as not the layout's factors"),
-        ):
-            if names:
-                report.notes.append(f"{count(len(names), 'array')} {text}: {some(names, 3)}.")
-        report.warnings += [f"{some(names)}: {text}." for text, names in self.remarks.items()]
-        arrays = [factor.array for factor in self.found.factors]
-        types = [(self.precision or a.dtype, self.output.result_type([a])) for a in arrays]
-        note_widening(report, types)

@@ -1,5 +1,6 @@
 """`[tool.kfac]` in a TOML file, and how it combines with the flags."""
 
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -75,13 +76,17 @@ def load_config(path: str | None, flags: Settings, strict: bool | None) -> Confi
 
 def _table(path: str) -> dict[str, Any]:
     try:
-        document = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        text = Path(path).read_text(encoding="utf-8-sig")
+        document = tomllib.loads(text)
     except OSError as error:
         raise InvalidParameterError(f"cannot read --config: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise InvalidParameterError("it is not UTF-8 text. Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
-        raise InvalidParameterError(f"it is not valid TOML: {error}.") from error
+        # The line is quoted, since its fault may be a character that an editor does not show.
+        place = re.search(r"at line (\d+)", str(error))
+        line = repr(text.split("\n")[int(place[1]) - 1][:80]) if place else "check its syntax"
+        raise InvalidParameterError(f"it is not valid TOML: {error}: {line}.") from error
     tools = document.get("tool")
     table = tools.get("kfac") if isinstance(tools, dict) else None
     if not isinstance(table, dict):

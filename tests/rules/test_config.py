@@ -62,6 +62,7 @@ def test_an_override_that_matches_nothing_is_pointed_out(check):
         ("[tool.kfac]\ndamping-mode = 'e'", ["factor, pi, exact"]),
         ("damping = 1", ["[tool.kfac]"]),
         ("[tool.kfac", ["TOML"]),
+        ("[tool.kfac]\ndamping =\xa01", ["line 2", r"\xa0"]),
         (CONFIG.encode("utf-16"), ["UTF-8"]),
     ],
 )
