@@ -105,7 +105,7 @@ def save_factors(whole: dict[str, dict[str, Tensor]]) -> None:
 
 
 def main() -> None:
-    torch.manual_seed(2)
+    torch.manual_seed(5)
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16
     labels = torch.tensor(digits.target)

@@ -20,6 +20,14 @@ def blocks(page, kinds):
     return re.findall(rf"^```({kinds})\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
+def words(text):
+    """Numbers as numbers and no rules, since rounding noise differs from machine to machine."""
+    return [
+        float(w) if re.fullmatch(r"-?\d[\d.]*(e[+-]\d+)?", w) else w
+        for w in text.replace("─", "").split()
+    ]
+
+
 @pytest.fixture
 def bash(tmp_path, request):
     shutil.copytree(ROOT / "sample_data", tmp_path / "sample_data")
@@ -48,7 +56,7 @@ def test_examples(page, bash, tmp_path):
             (tmp_path / "kfac.toml").write_text(text)
         elif kind == "console":
             for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.M):
-                assert bash(command).stdout.strip() == shown.strip()
+                assert words(bash(command).stdout) == pytest.approx(words(shown), 2e-3, 1e-6)
         else:
             if kind == "yaml":
                 text = "\n".join(re.findall(r"run: (kfac .*)", text))
