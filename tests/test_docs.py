@@ -28,6 +28,10 @@ def words(text):
     ]
 
 
+def near(word):
+    return word if isinstance(word, str) else pytest.approx(word, rel=2e-3, abs=1e-6)
+
+
 @pytest.fixture
 def bash(tmp_path, request):
     shutil.copytree(ROOT / "sample_data", tmp_path / "sample_data")
@@ -56,7 +60,7 @@ def test_examples(page, bash, tmp_path):
             (tmp_path / "kfac.toml").write_text(text)
         elif kind == "console":
             for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.M):
-                assert words(bash(command).stdout) == pytest.approx(words(shown), 2e-3, 1e-6)
+                assert words(bash(command).stdout) == [near(word) for word in words(shown)]
         else:
             if kind == "yaml":
                 text = "\n".join(re.findall(r"run: (kfac .*)", text))

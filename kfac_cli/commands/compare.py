@@ -57,10 +57,15 @@ def match_names(left: Source, right: Source, selection: Selection, report: Repor
     sides = [{s.relative(entry.name): entry for entry in s.subjects} for s in (left, right)]
     if len(sides[0]) == len(sides[1]) == 1:
         sides[1] = dict(zip(sides[0], sides[1].values(), strict=True))
+
+    def selected(name: str) -> bool:
+        entries = [side[name] for side in sides if name in side]
+        return any(selection.covers(e, name, *(other.name for other in entries)) for e in entries)
+
     found = [
         Match(name, *(side[name].array if name in side else None for side in sides))
         for name in sorted(sides[0] | sides[1], key=natural)
-        if selection.keeps(name, *(side[name].name for side in sides if name in side))
+        if selected(name)
     ]
     if not found:
         raise selection.nothing_matched([left, right], "array")
@@ -88,10 +93,12 @@ def compare(
     if len(used) == 1:
         report.parameters |= dict(zip(("atol", "rtol"), next(iter(used)), strict=True))
     report.heading.append(f"{actual} against {expected}")
-    report.heading += [
-        f"passes when |error| <= {atol:g} + {rtol:g} * |expected|, by largest entry and by RMS"
-        for atol, rtol in sorted(used)
-    ]
+    for atol, rtol in sorted(used):
+        names = [row["name"] for row in report.rows if (row["atol"], row["rtol"]) == (atol, rtol)]
+        rule = (
+            f"passes when |error| <= {atol:g} + {rtol:g} * |expected|, by largest entry and by RMS"
+        )
+        report.heading.append(f"{some(names, 2)}: {rule}" if len(used) > 1 else rule)
     failing = [row for row in report.rows if row["status"] not in PASSING]
     report.gate_failed = bool(failing)
     report.summary += [f"Shapes differ: {some(shapes, 3)}."] if shapes else []

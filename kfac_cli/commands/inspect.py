@@ -19,7 +19,7 @@ COLUMNS = (
     Column("frobenius", "norm"),
     Column("min", "min"),
     Column("max", "max"),
-    Column("non_finite", "non-finite"),
+    Column("non_finite", "not finite"),
     Column("zero_rows", "zero rows"),
     Column("asymmetry", "asymmetry"),
 )
@@ -30,7 +30,7 @@ def inspect(texts: Sequence[str], selection: Selection) -> Report:
     report.heading.append("norm = ||M||_F, asymmetry = ||M - M^T||_F / ||M||_F")
     sources, subjects = open_sources(texts, selection.raw, report), []
     for source in sources:
-        entries = [entry for entry in source.entries if selection.keeps(entry.name)]
+        entries = [entry for entry in source.entries if selection.covers(entry)]
         text = [entry.name for entry in entries if isinstance(entry.array, NotNumbers)]
         note_passed_over(report, source, text, "not numbers")
         for entry in entries:

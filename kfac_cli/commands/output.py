@@ -1,6 +1,6 @@
 """Saves a command's results where `-o` says, and tells the report about it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,13 +33,19 @@ class Writer:
     """Checks the destination when it is made, so that no work is spent on a doomed write."""
 
     def __init__(
-        self, output: Output, names: Sequence[str], sources: Iterable[Source], report: Report
+        self,
+        output: Output,
+        names: Sequence[str],
+        sources: Iterable[Source],
+        report: Report,
+        kept: Collection[str] = (),
     ) -> None:
+        """`kept` are those of `names` that are at the destination already, and stay as they are."""
         self.output, self.report, self.single = output, report, len(names) == 1
         self.destination = output.destination()
         self.attributes: dict[str, dict[str, Any]] = {}
         if self.destination:
-            self.names = [self.place(name) for name in names]
+            self.names = [self.place(name) for name in names if name not in kept]
             self.destination.check(self.names, [source.address.path for source in sources])
 
     def place(self, name: str) -> str:

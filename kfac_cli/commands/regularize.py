@@ -48,7 +48,7 @@ def regularize_source(
     describe([source], report)
     found = find_factors([source], selection, report)
     if report.errors:
-        report.notes.append("nothing was written, since the result would lack these factors.")
+        report.notes.append("nothing was written. --exclude leaves an unreadable array out.")
         return report
     if not found.factors:
         raise selection.nothing_matched([source], "factor (a square matrix)")
@@ -56,11 +56,11 @@ def regularize_source(
         require_shape(factor.array, is_square(factor.array.shape), "square to be regularised")
     shifts = _shifts(found, damping, mode or DampingMode.FACTOR)
     _state_steps(bounds, damping, mode or DampingMode.FACTOR, report)
-    rewrite = Rewrite(source, output, report)
+    changed = {factor.entry.name for factor in found.factors}
+    rewrite = Rewrite(source, changed, selection, output, report)
     run = _Run(bounds, shifts, selection.precision, output, report)
     rewrite.write(run.results(rewrite.entries, found.factors))
 
-    changed = {factor.entry.name for factor in found.factors}
     verb = "passed over" if output.target is None else "copied unchanged"
     for names, why in (
         (run.weights, f"{verb}, as far from symmetric and so probably weights"),

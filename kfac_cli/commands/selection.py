@@ -32,6 +32,16 @@ class Selection(NamedTuple):
         """Is the array that goes by any of `names` selected?"""
         return (not self.select or matches(self.select, names)) and not matches(self.exclude, names)
 
+    def covers(self, entry: Entry, *aliases: str) -> bool:
+        """As `keeps`, and also for a broken file or link in which a selected array might lie."""
+        names = entry.name, *aliases
+        if isinstance(entry.array, Unreadable) and entry.array.container:
+            starts = [re.split(r"[*?[]", glob.lstrip("/"))[0] for glob in self.select]
+            inside = [f"{name}/" for name in names]
+            if any(s.startswith(name) or name.startswith(s) for s in starts for name in inside):
+                return not matches(self.exclude, names)
+        return self.keeps(*names)
+
     def nothing_matched(self, sources: Sequence[Source], what: str) -> SourceError:
         flags = [f"--select {glob}" for glob in self.select]
         flags += [f"--exclude {glob}" for glob in self.exclude]
@@ -132,7 +142,7 @@ def find_factors(
                 aliases[side.key] += [layer, pairs[-1].name]
     factors = []
     for factor in (factor for group in members.values() for factor in group):
-        if not selection.keeps(factor.name, factor.entry.name, *aliases[factor.key]):
+        if not selection.covers(factor.entry, factor.name, *aliases[factor.key]):
             continue
         if isinstance(factor.array, Unreadable):
             report.errors.append(str(factor.array.error()))
@@ -143,7 +153,7 @@ def find_factors(
         (source, entry)
         for source in sources
         for entry in source.entries
-        if id(entry) not in members and selection.keeps(entry.name)
+        if id(entry) not in members and selection.covers(entry)
     ]
     return Found(factors, [p for p in pairs if p.a.key in kept and p.g.key in kept], others)
 

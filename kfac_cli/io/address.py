@@ -37,7 +37,7 @@ def resolve(text: str) -> list[Address]:
             return [Address(text, text[:cut], clean_name(text[cut + 1 :]))]
     for cut in cuts:
         pattern = text[:cut]
-        if is_glob(pattern) and (paths := glob.glob(pattern)):
+        if is_glob(pattern) and (paths := glob.glob(pattern, recursive=True)):
             name = clean_name(text[cut + 1 :])
             return [
                 Address(path + text[cut:], path, name, _wildcards(pattern, path))

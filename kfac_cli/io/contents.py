@@ -42,8 +42,12 @@ class Contents:
 class Unreadable(LazyArray):
     """Something that should hold numbers but cannot be read. Using it is an error."""
 
-    def __init__(self, reason: str, shape: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, reason: str, shape: Sequence[int] | None = None, container: bool = False
+    ) -> None:
+        """A `container`, such as a file or a link, may have had any arrays under its name."""
         super().__init__(shape or (), "unreadable")
+        self.container = container
         self.reason, self.shape_known = reason, shape is not None
 
     def error(self) -> SourceError:

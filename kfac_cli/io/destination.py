@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from kfac_cli.arrays import LazyArray
 from kfac_cli.errors import KfacError, OutputError
 from kfac_cli.io import atomic, npy
-from kfac_cli.io.address import clean_name
-from kfac_cli.io.formats import is_hdf5, read_file
+from kfac_cli.io.formats import MATLAB_MAGIC, is_hdf5, read_file
 from kfac_cli.text import join, some
 
 STDOUT = "-"
@@ -33,7 +32,7 @@ class Destination(NamedTuple):
             return cls(text, "npy")
         inner = re.fullmatch(r"(.*?\.(?:h5|hdf5)):(.*)", text, re.I | re.S)
         if inner and not os.path.exists(text):
-            return cls(inner[1], "hdf5", clean_name(inner[2]), force)
+            return cls(inner[1], "hdf5", join(*(p for p in inner[2].split("/") if p != ".")), force)
         kind = KINDS.get(os.path.splitext(text)[1][1:].lower())
         if kind is None:
             raise OutputError(
@@ -58,22 +57,23 @@ class Destination(NamedTuple):
             )
         if self.path == STDOUT:
             return
+        is_input = any(map(self._is_within, inputs))
         with writing(self.path):
-            if self._adding():
+            if self.kind == "hdf5":
                 from kfac_cli.io import hdf5_write
 
-                atomic.require_idle(self.path)
-                hdf5_write.require_free(self.path, names, self.force)
-                return
+                hdf5_write.require_distinct(names)
+                if self._adding():
+                    atomic.require_idle(self.path)
+                    hdf5_write.require_free(self.path, names, self.force, is_input)
+                    return
             require_writable(self.path, self.force)
-            if any(map(self.is_file, inputs)):
-                held = list(read_file(self.path).arrays)
-                lost = [name for name in held if name not in names]
-                if lost and len(held) > 1:
-                    raise OutputError(
-                        f"{self.path} is also an input, and replacing it would lose {some(lost)}. "
-                        "Write to another file."
-                    )
+            held = list(read_file(self.path).arrays) if is_input else []
+            if len(held) > 1 and (lost := set(held) - set(names)):
+                raise OutputError(
+                    f"{self.path} is also an input, and replacing it would lose "
+                    f"{some(sorted(lost))}. Write to another file."
+                )
 
     def write(
         self, names: Sequence[str], items: Items, attributes: Mapping[str, dict[str, Any]]
@@ -106,7 +106,19 @@ class Destination(NamedTuple):
                         npy.write(stream, items)
 
     def _adding(self) -> bool:
-        return self.kind == "hdf5" and os.path.isfile(self.path) and is_hdf5(self.path)
+        if not (self.kind == "hdf5" and os.path.isfile(self.path) and is_hdf5(self.path)):
+            return False
+        with open(self.path, "rb") as stream:
+            if stream.read(len(MATLAB_MAGIC)) == MATLAB_MAGIC:
+                raise OutputError(f"{self.path} is a MATLAB file, which kfac does not write.")
+        return True
+
+    def _is_within(self, source: str) -> bool:
+        """Is the destination the file `source`, or a file of the folder `source`?"""
+        inside = os.path.realpath(self.path).startswith(os.path.join(os.path.realpath(source), ""))
+        return self.is_file(source) or (
+            inside and os.path.isfile(self.path) and bool(os.path.getsize(self.path))
+        )
 
 
 def require_writable(path: str, force: bool) -> None:

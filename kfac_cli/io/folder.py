@@ -34,7 +34,7 @@ def read_folder(folder: str) -> tuple[list[tuple[str, str, Contents]], list[str]
             if not expected and isinstance(error, OtherFormatError | FileNotFoundError):
                 others.append(relative)
                 continue
-            read[relative] = Contents({"": Unreadable(cause(error))})
+            read[relative] = Contents({"": Unreadable(cause(error), container=True)})
         arrays += len(read[relative].arrays)
         require_count(arrays)
     # Files that differ only in their extension keep it.

@@ -8,6 +8,7 @@ from kfac_cli.io.contents import Contents
 from kfac_cli.io.strided import File
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+MATLAB_MAGIC = b"MATLAB 7.3"
 LEGACY_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 READS = "kfac reads .npy, .npz, HDF5, safetensors and PyTorch checkpoints."
 
@@ -28,7 +29,7 @@ def read_file(path: str) -> Contents:
     if is_hdf5(path):
         from kfac_cli.io import hdf5
 
-        return hdf5.read(file, matlab=head.startswith(b"MATLAB 7.3"))
+        return hdf5.read(file, matlab=head.startswith(MATLAB_MAGIC))
     if head[8:9] == b"{" and head[7] == 0:
         from kfac_cli.io import safetensors
 

@@ -62,7 +62,7 @@ class _Walk:
                 else:
                     array = None
             except Exception as error:
-                array = Unreadable(cause(error))
+                array = Unreadable(cause(error), container=True)
             if array is None:
                 self.visit(node, name, ancestors)
             else:

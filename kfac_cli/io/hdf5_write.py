@@ -1,7 +1,7 @@
 """Adds arrays to an HDF5 file. It works on the private copy that `atomic` provides."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -13,13 +13,32 @@ from kfac_cli.io.hdf5_open import h5py
 from kfac_cli.io.strided import BFLOAT16
 
 
-def require_free(path: str, names: Iterable[str], force: bool) -> None:
-    """Refuse names that would replace something in the file at `path`, unless `force` is set."""
+def require_distinct(names: Sequence[str]) -> None:
+    """A name in HDF5 is a dataset or a group, never both."""
+    known = set(names)
+    for name in names:
+        parent = name
+        while parent := parent.rpartition("/")[0]:
+            if parent in known:
+                raise OutputError(f"HDF5 cannot hold both {parent} and {name}. Write to a .npz.")
+
+
+def require_free(path: str, names: Iterable[str], force: bool, is_input: bool) -> None:
+    """Refuse names that would replace something in the file at `path`, unless `force` is set.
+
+    In an input, even `force` replaces only a dataset with a dataset: a group or a stack holds more
+    than the result that would take its place.
+    """
     with h5py.File(path, "r", locking=False) as file:
         for name in names:
-            taken = _obstacle(file, name)
-            if taken and not force:
-                raise OutputError(f"{path}:{taken} already exists. Add --force to replace it.")
+            if not (taken := _obstacle(file, name)):
+                continue
+            group = isinstance(file.get(taken), h5py.Group)
+            what = f"{path}:{taken} already exists" + (", as a whole group" if group else "")
+            if is_input and (group or taken != name):
+                raise OutputError(f"{what}, and writing {name} would lose it. Choose another name.")
+            if not force:
+                raise OutputError(f"{what}. Add --force to replace it.")
 
 
 def write(
@@ -38,7 +57,8 @@ def write(
         for name, values in attributes.items():
             if values:
                 node = file[name or "/"] if (name or "/") in file else file.create_group(name)
-                node.attrs.update(values)
+                # A group that was already there keeps its own.
+                node.attrs.update({key: v for key, v in values.items() if key not in node.attrs})
 
 
 def _obstacle(file: Any, name: str) -> str | None:
@@ -50,7 +70,7 @@ def _obstacle(file: Any, name: str) -> str | None:
         if link is None:
             return None
         if path != name and isinstance(link, h5py.ExternalLink):
-            raise OutputError(f"{path} is a link into {link.filename}. Write to that file itself.")
+            raise OutputError(f"the output's {path} is a link into {link.filename}. Write there.")
         if path == name or not isinstance(file.get(path), h5py.Group):
             break
     return path
@@ -59,6 +79,8 @@ def _obstacle(file: Any, name: str) -> str | None:
 def _write_dataset(file: Any, name: str, array: LazyArray) -> None:
     if isinstance(array, NotNumbers) and array.fetch:
         values = np.asarray(array.fetch())
+        if values.dtype.kind in "Mm":
+            raise OutputError(f"HDF5 cannot hold the dates in {array.label}. Write to a .npz.")
         file[name] = values.astype(h5py.string_dtype()) if values.dtype.kind == "U" else values
         return
     dtype = "float32" if array.dtype == BFLOAT16 else array.dtype

@@ -1,6 +1,7 @@
 """An opened source: its arrays under the names that kfac shows."""
 
 import os
+import re
 from dataclasses import dataclass, field
 
 from kfac_cli.arrays import Member
@@ -11,6 +12,9 @@ from kfac_cli.io.folder import read_folder, stem
 from kfac_cli.io.formats import read_file
 from kfac_cli.io.layouts import Entry, Layout, apply_layouts
 from kfac_cli.text import count, dims, join, natural, nearest, some
+
+# One file of a kronfluence or bergson folder.
+LAYOUT_PART = re.compile(r"/(activation|gradient)_(covariance|sharded/shard_\d+)\.safetensors$")
 
 
 @dataclass
@@ -82,6 +86,10 @@ def open_address(address: Address, raw: bool = False) -> Source:
             nameless = source.lone or contents.appended
             title = "stdin" if address.path == STDIN else stem(os.path.basename(address.path))
             _add_file(source, shown, title if nameless else "", contents, raw)
+            if not raw and LAYOUT_PART.search(os.path.abspath(path)):
+                source.notes.append(
+                    f"{shown} holds undivided sums. Give its dump's folder to get the factors."
+                )
     source.entries.sort(key=lambda entry: natural(entry.name))
     if address.name:
         _narrow(source)

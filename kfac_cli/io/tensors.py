@@ -115,6 +115,8 @@ def _numpy_array(node: Inert) -> LazyArray | None:
         fortran = order == "F"
         if order not in ("C", "F"):
             return Unreadable("its axes are stored out of order. Save np.ascontiguousarray of it.")
+    elif _name(node) == "_mareconstruct":
+        return Unreadable("it is a masked array. Save array.filled().")
     else:
         return None
     dtype = _numpy_dtype(described)

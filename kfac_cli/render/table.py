@@ -82,25 +82,25 @@ class _Strip(NamedTuple):
 
 
 def _write_grid(page: Page, columns: Sequence[Column], rows: Sequence[Row]) -> None:
-    """One table if it fits. If not, each name gets its own line and the columns may be split."""
-    for stacked in (False, True):
-        strips = [_strip(column, rows, stacked) for column in columns]
-        if _width(strips) <= page.width:
-            for line in _lines(page, strips):
-                page.styled(line)
-            return
-    key, margin = strips[0], _Strip("", [Text() for _ in rows], 0, True)
-    parts = [[margin]]
+    """One table if it fits. If not, long names get their own line and the columns may be split."""
+    strips = [_strip(column, rows, stacked=False) for column in columns]
+    if _width(strips) > page.width:
+        strips = [_strip(column, rows, stacked=True) for column in columns]
+    key = strips[0]
+    apart = _width(strips) > page.width and key.width > page.width // 4
+    lead = _Strip("", [Text() for _ in rows], 0, True) if apart else key
+    parts = [[lead]]
     for strip in strips[1:]:
         if parts[-1][1:] and _width([*parts[-1], strip]) > page.width:
-            parts.append([margin])
+            parts.append([lead])
         parts[-1].append(strip)
     for i, part in enumerate(parts):
         lines = _lines(page, part)
         for line in [*([Text()] if i else []), *lines[: -len(rows)]]:
             page.styled(line)
         for name, line in zip(key.cells, lines[-len(rows) :], strict=True):
-            page.styled(name)
+            if apart:
+                page.styled(name)
             page.styled(line)
 
 

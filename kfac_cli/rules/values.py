@@ -43,8 +43,8 @@ class Asymmetric(Rule):
         if profile.shape[0] != profile.shape[1]:
             evidence = f"it is {dims(profile.shape)}, not square"
         if case.weight:
-            cause = "These are probably weights and not factors, so they get no other rule."
-            return Hit(evidence, cause, "--select or --exclude leaves them out.", "warning")
+            cause = "Such an array is probably a weight and not a factor, so it gets no other rule."
+            return Hit(evidence, cause, "--select or --exclude leaves it out.", "warning")
         tolerance = symmetry_tolerance(profile.size, profile.precision)
         evidence += f", and {profile.precision} rounding explains {tolerance:.2g}"
         if profile.asymmetry <= 2 * EPS["bfloat16"]:

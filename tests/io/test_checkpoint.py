@@ -63,6 +63,7 @@ def test_no_function_in_the_pickle_is_called(kfac, call):
         (tensor(Storage(M), (2, 2), (-1, 1)), "damaged"),
         (tensor(Storage(M, "ComplexFloatStorage"), (2, 2)), "complex"),
         (Call("torch._utils._rebuild_sparse_tensor"), "to_dense"),
+        (np.ma.array(np.eye(2)), "masked"),
     ],
 )
 def test_an_unreadable_tensor_does_not_hide_the_rest(kfac, bad, cause):

@@ -81,6 +81,10 @@ def test_matlab_axes_are_reversed(kfac):
         file["m"], file["s"] = M.T, np.uint16([[104], [105]])
         file["m"].attrs["MATLAB_class"] = np.bytes_("double")
         file["s"].attrs["MATLAB_class"] = np.bytes_("char")
+    with open("f.mat", "r+b") as raw:
+        raw.write(b"MATLAB 7.3")
+    Path("m.h5").write_bytes(Path("f.mat").read_bytes())
+    assert kfac("bn-stats clean.npy -o m.h5").refused("MATLAB")
     assert kfac("compare f.mat clean.npy --field status").out == "equal\n"
 
 

@@ -34,6 +34,8 @@ def test_real_dumps(kfac, source):
     [
         ({"steps": 1, "layers": {"a.0": {"A": EYE, "G": None}}}, ["a.0/A"]),
         ({"input_covariances": {"x": EYE}, "gradient_covariances": {"x": EYE}}, ["x/A", "x/G"]),
+        ({"steps": 1, "layers": {"": {"A": EYE}}}, ["A"]),
+        ({"input_covariances": {"": EYE}, "gradient_covariances": {"": EYE}}, ["A", "G"]),
         ({"H": [[EYE, EYE], [EYE]]}, ["0/A", "0/G", "1/G"]),
         ({"state": {3: {"GG": [[], EYE], "Q": [[], EYE]}}}, ["run/0/state/3/GG/1"]),
         (
@@ -47,6 +49,12 @@ def test_layouts_are_found_when_nested(kfac, tree, names):
     assert kfac("condition c.pt --field name").out.split() == names
     assert kfac("condition c.pt:run --field name").out.split() == names
     assert kfac("condition c.pt:model --field name").out == "model/w\n"
+
+
+def test_shampoos_flattened_state(kfac):
+    keys = [json.dumps(["block_0", "shampoo", f"{x}factor_matrices", 0]) for x in ("", "inv_")]
+    save_checkpoint("c.pt", {"state": {"fc": dict.fromkeys(keys, EYE)}})
+    assert kfac("condition c.pt --field name").out == f"state/fc/{keys[0]}\n"
 
 
 def test_two_optimisers_and_a_bad_weight(kfac):
@@ -98,6 +106,9 @@ def test_a_missing_shard_or_count_is_an_error(kfac, dump, file, cause, damage):
         damage(path)
     assert kfac("condition d").refused(cause)
     assert kfac("check d").refused(cause)
+    layer = "conv1" if "kronfluence" in dump else "layers.0.attention.dense"
+    assert kfac(f"check d:{layer}").refused(cause)
+    assert kfac(f"check d --select {layer}*").refused(cause)
 
 
 def test_eigenvectors_are_not_factors(kfac):

@@ -118,3 +118,6 @@ def test_a_folder_names_arrays_by_their_paths(kfac):
     result = kfac("condition d --field name")
     assert result.refused("l3.npy", "empty")
     assert len(result.out.split()) == 3
+    # What the broken file held is unknown, so a glob that could match it does not hide it.
+    assert kfac("check d --select */A").refused("l3.npy")
+    assert kfac("check d --select sub/*").code == 0

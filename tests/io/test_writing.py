@@ -95,3 +95,45 @@ def test_unsuitable_destinations(kfac):
     assert kfac(line, "f.h5:far").refused("other.h5")
     assert kfac("regularize f.npz --damping 1 -o f.h5:m").refused("f.h5:m", "--force")
     assert kfac("regularize f.npz:A --damping 1 --force -o f.npz").refused("would lose G")
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [("f.h5:stack/1", "f.h5"), ("f.h5:fc/A", "f.h5:fc"), ("d", "d/f.npz"), ("clash.npz", "new.h5")],
+)
+def test_force_does_not_lose_what_the_result_lacks(kfac, source, target):
+    eye = np.eye(2)
+    save_h5("f.h5", {"stack": [eye, eye], "fc/A": eye, "fc/G": eye})
+    os.mkdir("d")
+    np.savez("d/f.npz", A=eye, G=eye)
+    np.savez("clash.npz", **{"fc": eye, "fc/bias": eye[0]})
+    before = {path: path.read_bytes() for path in Path().rglob("*.*")}
+    assert kfac("regularize --damping 1 --force", source, "-o", target).refused()
+    assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before
+
+
+def test_adding_keeps_the_files_own_attributes(kfac):
+    for name in ("one", "two"):
+        with h5py.File(f"{name}.h5", "w") as file:
+            file[name], file.attrs["run"] = np.eye(2), name
+    kfac("regularize one.h5 --damping 1 -o two.h5")
+    with h5py.File("two.h5") as file:
+        assert (set(file), file.attrs["run"]) == ({"one", "two"}, "two")
+
+
+def test_in_place_leaves_links_alone(kfac):
+    save_h5("other.h5", {"g/m": np.eye(2)})
+    links = {"far": h5py.ExternalLink("other.h5", "g"), "gone": h5py.SoftLink("/none")}
+    save_h5("f.h5", links | {"B": np.eye(2)})
+    assert "wrote f.h5 (B)." in kfac("regularize f.h5 --select B --damping 1 -o f.h5 --force").err
+    with h5py.File("f.h5") as file:
+        assert (file["B"][0, 0], file.get("far", getlink=True).filename) == (2, "other.h5")
+
+
+def test_an_unreadable_array_is_left_out_only_on_request(kfac):
+    np.savez("f.npz", A=np.eye(2), config=np.array({"lr": 1}))
+    line = "regularize f.npz --damping 1 --force"
+    assert kfac(line, "-o", "out.h5").refused("config", "--exclude")
+    assert kfac(line, "--exclude", "config", "-o", "f.npz").refused("would lose config")
+    assert "config: left out" in kfac(line, "--exclude", "config", "-o", "out.h5").err
+    assert set(load_h5("out.h5")) == {"A"}

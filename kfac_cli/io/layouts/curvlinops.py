@@ -10,7 +10,7 @@ SIDES = {"input_covariances": "A", "gradient_covariances": "G"}
 
 
 def find(contents: Contents) -> Iterator[Match]:
-    stored = by_root(r"(?P<side>(input|gradient)_covariances)/(?P<module>.+)", contents.arrays)
+    stored = by_root(r"(?P<side>(input|gradient)_covariances)(/(?P<module>.+))?", contents.arrays)
     for root in by_root("input_covariances", contents.values):
         if join(root, "gradient_covariances") not in contents.values:
             continue
@@ -20,5 +20,8 @@ def find(contents: Contents) -> Iterator[Match]:
             action = "its covariances are empty, as after EKFAC, which keeps only eigenvectors"
         match = Match(Layout("curvlinops", action), root)
         for key in keys:
-            match.add(f"{key['module']}/{SIDES[key['side']]}", contents.arrays[key[0]], key[0])
+            # A model that is itself one layer has the empty name.
+            match.add(
+                join(key["module"] or "", SIDES[key["side"]]), contents.arrays[key[0]], key[0]
+            )
         yield match

@@ -14,7 +14,7 @@ SIBLINGS = "steps", "damping", "factor_decay", "factor_update_steps"
 
 
 def find(contents: Contents) -> Iterator[Match]:
-    for root, keys in by_root(r"layers/(?P<name>.*/[AG])", contents.values).items():
+    for root, keys in by_root(r"layers/(?P<name>(.*/)?[AG])", contents.values).items():
         if not any(join(root, key) in contents.values for key in SIBLINGS):
             continue
         damping = _damping(contents, join(root, "damping"))

@@ -10,6 +10,10 @@ from kfac_cli.text import join
 LAYOUT = Layout("kronfluence", "each sum divided by its count", DampingMode.EXACT)
 SIDES = {"activation": "A", "gradient": "G"}
 MARKERS = r"(num_)?(activation|gradient)_(covariance|eigenvectors)(_processed)?(_data_partition.*)?"
+MISSING = (
+    "the file is missing. Restore it; if the run was partitioned, let kronfluence aggregate the "
+    "partitions. --raw shows the arrays as stored."
+)
 
 
 def find(contents: Contents) -> Iterator[Match]:
@@ -23,21 +27,14 @@ def find(contents: Contents) -> Iterator[Match]:
             count_file = join(root, f"num_{side}_covariance_processed")
             # A file that could not be listed stands under its own name.
             broken = contents.arrays.get(sum_file)
-            if broken is not None or sum_file not in contents.files:
-                why = broken.reason if isinstance(broken, Unreadable) else _MISSING
-                match.add(letter, Unreadable(f"{sum_file}.safetensors: {why}"), sum_file)
-                continue
-            for module in modules:
+            why = "the module is missing from it." if sum_file in contents.files else MISSING
+            why = broken.reason if isinstance(broken, Unreadable) else why
+            # With no readable file there is no module to name, and the error goes under A and G.
+            for module in modules or {""}:
                 stored, counted = join(sum_file, module), join(count_file, module)
-                absent = Unreadable(f"it is missing from {sum_file}.safetensors.")
+                absent = Unreadable(f"{sum_file}.safetensors: {why}")
                 count = contents.arrays.get(counted, contents.arrays.get(count_file))
-                total = contents.arrays.get(stored, absent)
+                total = contents.arrays.get(stored, absent) if module else absent
                 factor = per_sample(total, count, f"{count_file}.safetensors")
-                match.add(f"{module}/{letter}", factor, stored, counted)
+                match.add(join(module, letter), factor, stored, counted, sum_file)
         yield match
-
-
-_MISSING = (
-    "the file is missing. Restore it; if the run was partitioned, let kronfluence aggregate the "
-    "partitions. --raw shows the arrays as stored."
-)

@@ -42,7 +42,7 @@ class Match:
             array = Unreadable(array.reason)
         elif not square:
             array = Unreadable(
-                f"a {self.layout.name} factor must be a square matrix, but this is "
+                f"a {self.layout.name} factor must be a square matrix, but this has shape "
                 f"{dims(array.shape)}. --raw shows the arrays as stored."
             )
         self.factors[name] = array, stored[0] if stored else ""

@@ -9,12 +9,14 @@ from kfac_cli.arrays import Array, Box, LazyArray, View, extent
 from kfac_cli.io.contents import Contents, Unreadable
 from kfac_cli.io.layouts.match import Layout, Match, by_root
 
+# `distributed_state_dict` flattens the same path into a JSON list.
+FACTOR = r'shampoo/factor_matrices/\d+|\[[^/]*"shampoo", "factor_matrices", "?\d+"?\]'
 # Rows of a triangle that are read with one call.
 ROWS = 64
 
 
 def find(contents: Contents) -> Iterator[Match]:
-    groups = by_root(r"shampoo/factor_matrices/\d+", contents.arrays)
+    groups = by_root(FACTOR, contents.arrays)
     stored = {key[0]: contents.arrays[key[0]] for keys in groups.values() for key in keys}
     if not stored:
         return
