@@ -4,6 +4,7 @@ Arithmetic is in float64. A result is float32 when every input is a float of at 
 and float64 otherwise.
 """
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,7 @@ def kronecker_factors(
     The keywords are the options of `kfac factors`. With several groups, A and G are stacks.
     With no samples they are zeros.
     """
-    require_range("grad_scale", grad_scale)
+    statistics.require_grad_scale(grad_scale)
     geometry = Geometry.parse(kernel, stride, padding, dilation)
     arrays = _wrap(input, "input"), _wrap(gradients, "gradients")
     batch = pair_up(*arrays, geometry, channel_axis)
@@ -134,6 +135,9 @@ def eigenvalue_regularization(matrix: ArrayLike, min_eigenvalue: float) -> Array
     algebra.require_shape(array, array.ndim == 2 and is_square(array.shape), "a square matrix")
     result = regularize(array, bounds, 0.0, result_type([array.dtype]))
     assert result is not None
+    if result.overshot is not None:
+        reached = f"{result.overshot:.3g} to {result.after.low:.3g}"
+        warnings.warn(f"the margin for rounding raised the floor from {reached}", stacklevel=2)
     return result.matrix
 
 

@@ -90,6 +90,11 @@ def test_results_keep_the_type_and_never_touch_the_arguments(dtype):
         assert not np.shares_memory(result, m)
 
 
+def test_a_floor_that_rounding_moves_is_warned_of():
+    with pytest.warns(UserWarning, match="raised the floor"):
+        k.eigenvalue_regularization(np.diag([1e12, 0]), 1e-8)
+
+
 def test_every_public_name_is_documented():
     assert all(inspect.getdoc(getattr(k, name)) for name in k.__all__)
     assert not hasattr(k, "narrow")

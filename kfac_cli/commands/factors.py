@@ -4,8 +4,7 @@ from kfac_cli.choices import Normalize
 from kfac_cli.commands.output import Output, Writer
 from kfac_cli.commands.samples import LayerOptions, open_layer
 from kfac_cli.core.precision import narrow
-from kfac_cli.core.statistics import normalized
-from kfac_cli.errors import InvalidParameterError, require_range
+from kfac_cli.core.statistics import normalized, require_grad_scale
 from kfac_cli.report import Column, Report
 from kfac_cli.workers import Workers
 
@@ -43,9 +42,7 @@ def factors(
     output: Output,
     workers: Workers,
 ) -> Report:
-    require_range("--grad-scale", grad_scale)
-    if not grad_scale:
-        raise InvalidParameterError("--grad-scale 0 would make G zero. Use N for a mean loss.")
+    require_grad_scale(grad_scale)
     parameters = {"groups": groups, "normalize": normalize, "grad_scale": grad_scale}
     report = Report("factors", COLUMNS, parameters)
     layer, sources, arrays = open_layer(inputs, grads, options, groups, report)

@@ -42,7 +42,7 @@ def regularize_source(
     selection: Selection,
     output: Output,
 ) -> Report:
-    _validate(bounds, damping, mode)
+    _validate(bounds, damping)
     report = Report("regularize", COLUMNS, bounds._asdict() | {"damping": damping})
     source = open_source(text, selection.raw)
     describe([source], report)
@@ -54,8 +54,9 @@ def regularize_source(
         raise selection.nothing_matched([source], "factor (a square matrix)")
     for factor in found.factors:
         require_shape(factor.array, is_square(factor.array.shape), "square to be regularised")
-    shifts = _shifts(found, damping, mode or DampingMode.FACTOR)
-    _state_steps(bounds, damping, mode or DampingMode.FACTOR, report)
+    mode = DampingMode.FACTOR if damping is None else _usable_mode(found, mode, report)
+    shifts = _shifts(found, damping, mode)
+    _state_steps(bounds, damping, mode, report)
     changed = {factor.entry.name for factor in found.factors}
     rewrite = Rewrite(source, changed, selection, output, report)
     run = _Run(bounds, shifts, selection.precision, output, report)
@@ -81,7 +82,7 @@ def regularize_source(
     return report
 
 
-def _validate(bounds: Bounds, damping: float | None, mode: DampingMode | None) -> None:
+def _validate(bounds: Bounds, damping: float | None) -> None:
     if damping is None and bounds == Bounds():
         raise InvalidParameterError(
             "there is nothing to do. Give at least one of --min-eigenvalue, --max-eigenvalue, "
@@ -89,11 +90,19 @@ def _validate(bounds: Bounds, damping: float | None, mode: DampingMode | None) -
         )
     bounds.validate()
     require_range("--damping", damping, 0)
-    if mode is DampingMode.EXACT:
+
+
+def _usable_mode(found: Found, mode: DampingMode | None, report: Report) -> DampingMode:
+    """Exact damping is added to the product, so no two factors can hold it."""
+    if mode is DampingMode.EXACT and found.layers:
         raise InvalidParameterError(
             "--damping-mode exact cannot be written as two factors. Use factor or pi here, "
             "or give exact to `kfac precondition`."
         )
+    if mode is None and any(pair.a.mode is DampingMode.EXACT for pair in found.layers):
+        report.notes.append("this library damps in exact mode, which two factors cannot hold.")
+    found.warn_of_halves(lambda _: mode is DampingMode.PI, report)
+    return mode or DampingMode.FACTOR
 
 
 def _shifts(found: Found, damping: float | None, mode: DampingMode) -> dict[str, float]:
@@ -172,6 +181,11 @@ class _Run:
             self.report.warnings.append(
                 f"{factor.name}: the margin for {dtype} rounding raised the floor from "
                 f"{result.overshot:.3g} to {result.after.low:.3g}.{wider}"
+            )
+        if damping and not result.relative_change and factor.array.dtype == dtype:
+            remedy = " Use --dtype float64." if dtype == "float32" else ""
+            self.report.warnings.append(
+                f"{factor.name}: the damping is lost in {dtype} rounding.{remedy}"
             )
         if damping and not result.after.invertible:
             self.unfit.append(factor.name)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kfac_cli.arrays import LazyArray, Member
@@ -20,6 +20,10 @@ from kfac_cli.report import Report
 from kfac_cli.text import count, dims, matches, natural, some
 
 ROLE = re.compile(r"(?:(?P<layer>.*)(?P<mark>[/_.]))?(?P<role>[AGag])", re.S)
+# What PyTorch's optimisers keep for each entry of a weight. Being positive, it can look symmetric.
+MOMENTS = re.compile(
+    r"(^|/)state/[^/]+/((max_)?exp_avg(_sq)?|exp_inf|square_avg|momentum_buffer|sum)$"
+)
 
 
 class Selection(NamedTuple):
@@ -87,6 +91,14 @@ class Found(NamedTuple):
     factors: list[Factor]
     layers: list[Pair]
     others: list[tuple[Source, Entry]]  # selected numeric arrays that are not factors
+    halves: list[Factor]  # selected factors whose partner is not
+
+    def warn_of_halves(self, damps_layers: Callable[[Factor], bool], report: Report) -> None:
+        if names := [factor.name for factor in self.halves if damps_layers(factor)]:
+            report.warnings.append(
+                f"{some(names)}: the other factor of the layer is not selected, so this one is "
+                "taken alone, as M + L I."
+            )
 
 
 def open_sources(texts: Sequence[str], raw: bool, report: Report) -> list[Source]:
@@ -132,7 +144,8 @@ def find_factors(
     members: dict[int, list[Factor]] = {}
     for source, entry in candidates:
         trusted = bool(entry.layout) or id(entry) in paired or id(source) in alone
-        members[id(entry)] = _members(source, entry, trusted)
+        if trusted or not _is_parameter(entry):
+            members[id(entry)] = _members(source, entry, trusted)
 
     pairs, aliases = [], defaultdict[tuple[str, str], list[str]](list)
     for layer, (_, a), (_, g) in layers:
@@ -155,7 +168,10 @@ def find_factors(
         for entry in source.entries
         if id(entry) not in members and selection.covers(entry)
     ]
-    return Found(factors, [p for p in pairs if p.a.key in kept and p.g.key in kept], others)
+    halves = [
+        x for _, a, g in pairs for x, y in ((a, g), (g, a)) if x.key in kept and y.key not in kept
+    ]
+    return Found(factors, [p for p in pairs if {p.a.key, p.g.key} <= kept], others, halves)
 
 
 def require_factors(
@@ -190,6 +206,11 @@ def _is_factor(source: Source, entry: Entry) -> bool:
     if isinstance(array, Unreadable) and (not array.shape_known or len(source.subjects) == 1):
         return True
     return is_square(array.shape) or (source.named and array.ndim == 2 and array.size > 0)
+
+
+def _is_parameter(entry: Entry) -> bool:
+    """Square, yet known to be no factor: an optimiser's moments, or a [C, 1, 1] channel scale."""
+    return bool(MOMENTS.search(entry.name)) or entry.array.shape[1:] == (1, 1)
 
 
 def _members(source: Source, entry: Entry, trusted: bool) -> list[Factor]:

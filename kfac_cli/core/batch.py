@@ -65,7 +65,7 @@ def pair_up(
     fitting = [batch for batch in readings if _fits(batch)]
     if not fitting:
         raise DimensionMismatchError(_misfit(readings, geometry, channel_axis))
-    if len(fitting) > 1 and max(side.features for side in fitting[0] if side.array.ndim == 3) > 1:
+    if len(fitting) > 1 and any(max(x.shape[1:]) > 1 for x in (inputs, grads) if x.ndim == 3):
         raise DimensionMismatchError(
             f"{inputs.label} ({dims(inputs.shape)}) and {grads.label} ({dims(grads.shape)}) fit "
             "both as [N, features, T] and as [N, T, features]. Say which with --channel-axis 1 "
@@ -117,7 +117,7 @@ def _misfit(readings: list[Batch], geometry: Geometry, channel_axis: int | None)
     if a.ndim == g.ndim == 2:
         return text
     text += f" Their shapes are {dims(a.shape)} and {dims(g.shape)}"
-    return text + ("; for channels last, add --channel-axis -1." if g.ndim == 4 else ".")
+    return text + ("; check --channel-axis." if 4 in (a.ndim, g.ndim) or channel_axis else ".")
 
 
 def _geometry_misfit(

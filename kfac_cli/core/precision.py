@@ -57,6 +57,6 @@ def narrow(values: Floats, dtype: str, what: str = "the result") -> Array:
     if dtype == "float32" and peak and not 2.0**-126 <= peak <= float(np.finfo(dtype).max):
         raise InvalidParameterError(
             f"{what} {'overflows' if peak > 1 else 'underflows'} float32: its largest entry "
-            f"is {peak:.3g}. Use --dtype float64."
+            f"is {peak:.3g}. Use --dtype float64, or float64 inputs."
         )
     return values.astype(dtype, copy=False)

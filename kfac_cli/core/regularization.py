@@ -132,7 +132,7 @@ def _clamp(
     if bounds.max_condition and floor <= 0:
         raise InvalidParameterError(
             f"{label} has no positive eigenvalue, so --max-condition cannot set a floor. "
-            "Add --min-eigenvalue or --damping."
+            "Add a positive --min-eigenvalue or --damping."
         )
     # Another solver must also find the bounds kept, so they are cleared by its error too.
     wide, top = len(matrix) >= conditioning.WIDE, max(min(ends[1], ceiling), floor)

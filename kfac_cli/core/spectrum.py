@@ -47,7 +47,10 @@ def summarise(factor: Analysis, damping: float | None) -> Summary:
 
 @np.errstate(all="ignore")
 def summarise_layer(layer: Layer, damping: float | None, mode: DampingMode) -> Summary:
-    """A product of two eigenvalues counts towards `rank` or `negative` when both are resolved."""
+    """A product of two eigenvalues counts towards `rank` or `negative` when both are resolved.
+
+    So a layer has no one noise floor.
+    """
     a, g = layer.a.eigenvalues, layer.g.eigenvalues
     if a is None or g is None:
         return Summary()
@@ -72,7 +75,6 @@ def summarise_layer(layer: Layer, damping: float | None, mode: DampingMode) -> S
         rank=rank_a * rank_g + negative_a * negative_g,
         effective_rank=effective,
         negative=rank_a * negative_g + negative_a * rank_g,
-        noise_floor=layer.floor,
         below_damping=below,
         logdet=logdet,
     )

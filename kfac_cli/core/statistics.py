@@ -15,7 +15,7 @@ from kfac_cli.core.batch import Batch
 from kfac_cli.core.geometry import Geometry
 from kfac_cli.core.samples import Patches, Samples
 from kfac_cli.core.survey import require_finite
-from kfac_cli.errors import DimensionMismatchError, InvalidParameterError
+from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, require_range
 from kfac_cli.limits import require_result
 
 CACHED = 2**17
@@ -207,6 +207,12 @@ def normalized(sums: Sums, divisors: tuple[int, int], grad_scale: float) -> Fact
     g *= grad_scale * grad_scale
     g /= divisors[1]
     return Factors(a, g) if len(a) > 1 else Factors(a[0], g[0])
+
+
+def require_grad_scale(scale: float) -> None:
+    require_range("--grad-scale", scale)
+    if not scale:
+        raise InvalidParameterError("--grad-scale 0 would make G zero. Use N for a mean loss.")
 
 
 def moment_tasks(batches: Sequence[Samples]) -> list[Range[Moments]]:

@@ -73,6 +73,19 @@ def test_pi_damping(kfac):
     assert [row["min_eigenvalue"] for row in rows] == [4 + 6, 1 + 1.5]
 
 
+def test_exact_damping_is_for_lone_factors_only(kfac):
+    save_h5("f.h5", {"A": np.eye(2), "G": np.eye(3)})
+    assert kfac("regularize f.h5 --damping 1 --damping-mode exact").refused("exact")
+    assert (
+        kfac("regularize f.h5:A --damping 1 --damping-mode exact --json").row["min_eigenvalue"] == 2
+    )
+
+
+def test_a_damping_lost_in_rounding_is_warned_of(kfac):
+    save(m=np.diag(np.float32([1e5, 2e5])))
+    assert "--dtype float64" in kfac("regularize m.npy --damping 1e-3").err
+
+
 def test_from_a_layout_only_the_scaled_factors_are_written(kfac):
     dump = DATA / "kronfluence/factors_bf16"
     assert "--precision bfloat16" in kfac("regularize --damping 0 -o out.safetensors", dump).err
@@ -86,7 +99,6 @@ def test_from_a_layout_only_the_scaled_factors_are_written(kfac):
         (np.eye(2), "", ["--min-eigenvalue"]),
         (np.eye(2), "--min-eigenvalue 2 --max-eigenvalue 1", ["contradict"]),
         (np.eye(2), "--max-condition 0.5", ["--max-condition"]),
-        (np.eye(2), "--damping 1 --damping-mode exact", ["exact"]),
         (np.zeros((2, 2)), "--max-condition 10", ["no positive eigenvalue"]),
         (np.diag([1, np.nan]), "--damping 1", ["m.npy", "[1, 1]"]),
         (np.ones((2, 3)), "--damping 1", ["square"]),

@@ -91,6 +91,7 @@ def test_the_kernel_reads_the_columns(kfac, columns, kernel, reading):
         ((8, 1), (8, 2), "conv-stat --kernel 3", ["1 columns", "--kernel"]),
         ((8, 10), (8, 2), "conv-stat --kernel 3 --bias", ["already", "--bias"]),
         ((2, 3, 3), (2, 3, 3), "conv-stat", ["--channel-axis"]),
+        ((2, 3, 1), (2, 3, 1), "conv-stat", ["--channel-axis"]),
         ((2, 4, 3), (4, 2, 3), "conv-stat", ["2 examples"]),
         ((2, 3, 8, 8), (2, 4, 8, 8), "conv-stat", ["--kernel"]),
         (

@@ -46,6 +46,12 @@ def test_flags_win(check):
     assert check(flat, "--json").json["command"] == "check"
 
 
+def test_the_stricter_limit_holds_for_a_layer(check):
+    override = "[[tool.kfac.overrides]]\nselect = '{}'\nmax-condition = {}\n".format
+    config = override("fc/A", 10) + override("fc/G", 1e9)
+    assert set(check(config, "--json --damping-mode exact").findings) == {("max-condition", "fc")}
+
+
 def test_an_override_that_matches_nothing_is_pointed_out(check):
     assert "typo*" in check(CONFIG.replace("héad*", "typo*")).err
 

@@ -133,3 +133,25 @@ def test_a_recorded_damping_is_used_unless_a_flag_beats_it(kfac):
 def test_a_dead_channel_is_no_error(kfac):
     result = kfac("check --json", DATA / "conv_geometries.h5")
     assert (result.code, result.named["depthwise/A/0"]["status"]) == (0, "warning")
+
+
+def test_an_ordinary_training_checkpoint_passes(kfac):
+    moments = {"optimizer/state/0/exp_avg_sq": 3 + noise(9, 9), "layer_scale": noise(8, 1, 1)}
+    save_h5("c.h5", moments | {"w": noise(9, 9)})
+    assert kfac("check c.h5").code == 0
+    assert kfac("check c.h5:layer_scale").code == 1
+
+
+def test_no_factor_is_no_strict_pass(kfac):
+    save_h5("f.h5", {"fc/A": noise(3, 4), "v": noise(3)})
+    result = kfac("check f.h5")
+    assert (result.code, "fc/A" in result.err) == (0, True)
+    assert kfac("check f.h5 --strict").code == 1
+
+
+def test_half_a_layer_is_pointed_out(kfac):
+    save_h5("f.h5", {"fc/A": GOOD, "fc/G": GOOD})
+    for command in ("check", "regularize"):
+        line = f"{command} f.h5 --damping 1 --select fc/A --damping-mode"
+        assert "taken alone" in kfac(line, "pi").err
+        assert "taken alone" not in kfac(line, "factor").err
