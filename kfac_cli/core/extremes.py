@@ -12,14 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from kfac_cli.arrays import Floats
-from kfac_cli.core.lanczos import Ritz, lanczos, random_start
+from kfac_cli.core.lanczos import Ritz, lanczos, random_start, worst_error
 from kfac_cli.core.precision import EPS, RESOLUTION
 from kfac_cli.core.shifted import Shifted
 
 # The residual to reach, relative to the eigenvalue. It is far under the promised 1e-6 because
 # an extreme eigenvalue that the start vector barely touches shows only faintly in the residual.
 TOLERANCE = 1e-10
-PLAIN_STEPS, INVERSE_STEPS, ROUGH_STEPS = 400, 36, 28
+# The same for a bound on the error itself.
+ACCURACY = 7e-7
+PLAIN_STEPS, INVERSE_STEPS, ROUGH_STEPS = 400, 44, 28
 FACTORISATIONS = 6
 # Past this width, the float32 copy costs more memory than its time is worth.
 ROUGH_WIDTH = 16_384
@@ -44,8 +46,8 @@ def extremes(
     if not 1e-100 < norm < 1e100:
         return None
     shifted, start = Shifted(matrix), random_start(len(matrix))
-    top = lanczos(shifted.multiply, start, PLAIN_STEPS, lambda v, r: r <= TOLERANCE * v)
-    if top.residual <= TOLERANCE * top.value:
+    top = lanczos(shifted.multiply, start, PLAIN_STEPS, lambda v, r, _: r <= TOLERANCE * v)
+    if top.enough and top.value > 0:
         if bracket:
             guess = Guess(bracket[1], bracket[1] - bracket[0], start)
         else:
@@ -61,8 +63,12 @@ def _smallest(
 ) -> float | None:
     proved = shift = -floor  # the first is not proved yet, but nothing lower is of use
 
-    def settled(value: float, residual: float) -> bool:
+    def settled(value: float, residual: float, steps: int) -> bool:
         low = shift + 1 / value
+        # Beside a damping, the whole stretch from the shift up may be too short to matter.
+        doubt = min(1, worst_error(len(guess.vector), steps)) / value
+        if damping and doubt <= ACCURACY * (shift + damping):
+            return True
         # Under float64's resolution the digits are rounding, and need not settle.
         noise = EPS["float64"] * norm * (1 if abs(low) <= RESOLUTION * norm else 1e-3)
         return residual <= value * value * max(TOLERANCE * abs(low + damping), noise)
@@ -77,7 +83,7 @@ def _smallest(
         ritz = lanczos(shifted.solve, guess.vector, INVERSE_STEPS, settled)
         if not ritz.value > 0:
             return None
-        if settled(ritz.value, ritz.residual):
+        if ritz.enough:
             return shift + 1 / ritz.value
         proved, guess = shift, _guess(shift, ritz, EPS["float64"] * norm)
     return None
@@ -94,12 +100,12 @@ def _rough_guess(matrix: Floats, norm: float, start: Floats) -> Guess | None:
     rough, shift = Shifted(matrix.astype(np.float32)), -EPS["float32"] * norm
     if not rough.factor(shift):
         return None
-    ritz = lanczos(rough.solve, start, ROUGH_STEPS, lambda value, r: r <= 2e-3 * value)
+    ritz = lanczos(rough.solve, start, ROUGH_STEPS, lambda value, r, _: r <= 2e-3 * value)
     if not ritz.value > 0:
         return None
     value, margin, vector = _guess(shift, ritz, -4 * shift / math.sqrt(len(matrix)))
     if value < margin:
         # float32 cannot tell it from zero, so its vector may be of no real eigenvalue.
-        return Guess(min(value, 0.0), margin, start)
+        return Guess(min(value, 0.0), margin / 2, start)
     # The random part keeps every eigenvector in the start, whatever float32 made of them.
     return Guess(value, margin, vector + start / math.sqrt(len(start)))

@@ -4,6 +4,7 @@ Everything here calls SciPy's BLAS. NumPy has its own, and two thread pools taki
 same cores slow each other down.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ class Ritz(NamedTuple):
     value: float
     residual: float
     vector: Floats
+    enough: bool = False
 
 
 def random_start(*shape: int) -> Floats:
@@ -26,13 +28,22 @@ def random_start(*shape: int) -> Floats:
     return np.random.default_rng(20_151_503).standard_normal(shape)
 
 
+def worst_error(n: int, steps: int) -> float:
+    """A bound on the relative error after `steps` steps on a positive definite operator.
+
+    It is Kuczynski and Wozniakowski's (1992), and holds for any spectrum on all but one random
+    start in a thousand.
+    """
+    return (math.log(1648 * math.sqrt(n)) / (2 * steps - 1)) ** 2
+
+
 def lanczos(
     apply: Callable[[Floats], Floats],
     start: Floats,
     steps: int,
-    enough: Callable[[float, float], bool],
+    enough: Callable[[float, float, int], bool],
 ) -> Ritz:
-    """Iterate from `start` [n] until `enough(value, residual)`, or for `steps` steps."""
+    """Iterate from `start` [n] until `enough(value, residual, steps)`, or for `steps` steps."""
     basis = np.empty((len(start), steps), order="F")
     diagonal, off_diagonal = np.empty(steps), np.empty(steps)
     vector, norm = start, float(blas.dnrm2(start))
@@ -51,6 +62,6 @@ def lanczos(
             diagonal[: k + 1], off_diagonal[:k], select="i", select_range=(k, k)
         )
         value, residual = float(values[0]), norm * abs(float(mixes[-1, 0]))
-        if not norm or enough(value, residual):
+        if done := not norm or enough(value, residual, k + 1):
             break
-    return Ritz(value, residual, np.asarray(blas.dgemv(1.0, known, mixes[:, 0])))
+    return Ritz(value, residual, np.asarray(blas.dgemv(1.0, known, mixes[:, 0])), done)

@@ -43,7 +43,7 @@ def test_the_fast_path_agrees_with_the_dense_one(label, eigenvalues, dtype, monk
         limit = 4 * EPS * np.linalg.norm(eigenvalues)
         assert fast.status == dense.status
         assert fast.high == pytest.approx(dense.high, rel=1e-8, abs=limit)
-        assert fast.low == pytest.approx(dense.low, rel=1e-7, abs=limit)
+        assert fast.low == pytest.approx(dense.low, rel=1e-6, abs=limit)
         assert fast == analyse(matrix, damping).damped(damping)
 
 
