@@ -1,7 +1,8 @@
 """Adds arrays to an HDF5 file. It works on the private copy that `atomic` provides."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
@@ -49,7 +50,7 @@ def write(
     """Write into `stream`, which is empty or holds an HDF5 file. Taken names are replaced."""
     mode = "r+" if stream.seek(0, os.SEEK_END) else "w"
     # The 1.8 format is the oldest that holds attributes of any size.
-    with h5py.File(stream, mode, libver=("v108", "latest")) as file:
+    with _first_failure(), h5py.File(stream, mode, libver=("v108", "latest")) as file:
         for name, array in items:
             if taken := _obstacle(file, name):
                 del file[taken]
@@ -59,6 +60,22 @@ def write(
                 node = file[name or "/"] if (name or "/") in file else file.create_group(name)
                 # A group that was already there keeps its own.
                 node.attrs.update({key: v for key, v in values.items() if key not in node.attrs})
+
+
+@contextmanager
+def _first_failure() -> Iterator[None]:
+    """Raise the full disk or the interrupt that stopped a write, not what followed from it.
+
+    HDF5 goes on calling the stream while that exception is pending, and from Python 3.13 each
+    such call wraps it in a SystemError.
+    """
+    try:
+        yield
+    except SystemError as error:
+        first: BaseException = error
+        while isinstance(first, SystemError) and first.__cause__:
+            first = first.__cause__
+        raise first from None
 
 
 def _obstacle(file: Any, name: str) -> str | None:

@@ -1,3 +1,5 @@
+import errno
+import io
 import os
 import resource
 import signal
@@ -10,6 +12,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from kfac_cli.arrays import InMemory
+from kfac_cli.io import hdf5_write
 from tests.support import KFAC, load_h5, save, save_h5, shell
 
 TARGETS = ["out.npy", "out.npz", "out.safetensors", "out.h5"]
@@ -43,6 +47,31 @@ def test_a_full_disk_leaves_the_old_file_whole(kfac, target, room):
     assert result.returncode == 2
     assert result.stderr == f"error: cannot write {path}: File too large. Nothing was changed.\n"
     assert (Path(path).read_bytes(), os.listdir()) == (before, names)
+
+
+@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "full"), KeyboardInterrupt()])
+def test_whichever_hdf5_write_fails_its_own_error_comes_out(tmp_path, failure):
+    class Disk(io.FileIO):
+        writes = 0
+
+        def write(self, data):
+            self.writes += 1
+            if self.writes == self.failing:
+                raise failure
+            return super().write(data)
+
+    def count_writes(failing):
+        disk = Disk(tmp_path / "out.h5", "w+")
+        disk.failing = failing
+        with io.BufferedRandom(disk) as stream:
+            hdf5_write.write(stream, [(f"l/{n}", InMemory(np.eye(n))) for n in (3, 60, 300)], {})
+        return disk.writes
+
+    writes = count_writes(failing=None)
+    assert writes > 3
+    for failing in range(1, writes + 1):
+        with pytest.raises(type(failure)):
+            count_writes(failing)
 
 
 @pytest.mark.parametrize("target", ["out.npy", "out.h5:new"])
