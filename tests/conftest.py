@@ -1,7 +1,11 @@
 import json
+import os
 from typing import NamedTuple
 
 import pytest
+
+# Before NumPy loads, here and in child processes: BLAS threads spin on a busy machine.
+os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_NUM_THREADS="1")
 
 from kfac_cli.cli.app import run
 from kfac_cli.io import archive, hdf5, hdf5_metadata, hdf5_open

@@ -1,0 +1,99 @@
+"""Records what a released kfac answers, for `test_promises.py` to hold later ones to.
+
+    python tests/released/pin.py PATH_TO_THAT_RELEASES_KFAC
+
+It writes `<version>.jsonl` and `files/<version>.*` beside this script. They are never edited.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent.parent
+S, D = "sample_data", "tests/data"
+DUMPS = [
+    f"{S}/factors.h5",
+    f"{S}/sick.h5",
+    f"{D}/conv_geometries.h5:grouped",
+    f"{D}/curvlinops/ekfac.pt",
+    f"{D}/curvlinops/preconditioned",
+    *(f"{D}/{name}" for name in json.loads((ROOT / D / "expected.json").read_text())),
+]
+ON_EACH_DUMP = [
+    "inspect {}",
+    "condition {}",
+    "condition {} --layers --damping 1e-3 --max-condition 1e4",
+    "spectrum {} --damping 1e-3",
+    "check {}",
+    "check {} --damping 1e-3 --max-condition 1e4 --strict",
+    "regularize {} --damping 1e-2 --max-condition 100",
+]
+WALK = f"{S}/walkthrough"
+CONV2 = f"{D}/curvlinops/preconditioned/conv2"
+ONEBATCH = f"{D}/curvlinops/kfac_onebatch.pt"
+OTHERS = [
+    f"conv-stat {S}/patches.npy {S}/grads.npy --kernel 3",
+    f"conv-stat {D}/batch/conv2_patches.npy {D}/batch/conv2_grads.npy --bias",
+    f"conv-stat {S}/patches.npy {S}/grouped_grads.npy",
+    f"grouped {S}/grouped_input.npy {S}/grouped_grads.npy --groups 2 --layout weight",
+    f"bn-stats {S}/bn_input.npy --eps 1e-5",
+    f"factors {S}/patches.npy {S}/grads.npy",
+    f"factors {WALK}/acts.npy {WALK}/grads.npy --kernel 3 --padding 1 --bias "
+    "--normalize examples --grad-scale 64",
+    f"factors {D}/conv_geometries.h5:depthwise/input {D}/conv_geometries.h5:depthwise/grad_output "
+    "--kernel 3 --stride 2 --padding 1 --groups 4 --normalize none",
+    *(
+        f"precondition {CONV2}_grad.npy {CONV2}_A.npy {CONV2}_G.npy --damping 1e-3 "
+        f"--damping-mode {mode}"
+        for mode in ("factor", "pi", "exact")
+    ),
+    f"precondition {WALK}/grad.npy {S}/factors.h5:conv1",
+    f"precondition {WALK}/grad.npy {S}/factors.h5",
+    f"inspect {S}",
+    f"inspect {D}/kronfluence/factors_fp16_overflow --raw",
+    f"condition {CONV2}_A.npy {CONV2}_G.npy --layers",
+    f"condition {S}/factors.h5:fc1/A {S}/missing.npy",
+    f"condition {S}/patches.npy",
+    f"condition {D}/conv_geometries.h5:depthwise/A/1 --precision float16",
+    f"condition {D}/kfac-pytorch/checkpoint_step20.pth.tar:fc1",
+    f"spectrum {S}/factors.h5 --layers --damping 1e-3 --damping-mode pi",
+    f"spectrum {D}/laplace/state_dict.bin --layers --damping 1",
+    f"check {S}/sick.h5 --select fc* --exclude fc2* --ignore zero",
+    f"check {D}/conv_geometries.h5 --damping 1e-3 --damping-mode pi",
+    f"check {D}/kronfluence/factors_bf16 --damping 1e-8 --damping-mode factor",
+    f"check {S}/patches.npy --strict",
+    f"compare {S}/sick.h5 {S}/factors.h5",
+    f"compare {S}/sick.h5 {S}/factors.h5 --select fc2/* --only-differences",
+    f"compare {D}/curvlinops/kfac_onebatch_doubled.pt {ONEBATCH}",
+    f"compare {D}/kronfluence/factors_onebatch {ONEBATCH} --up-to-scale --rtol 1e-4",
+    f"compare {CONV2}_precond_pi_damping1e-3.npy {CONV2}_grad.npy --atol 1e-3",
+    f"regularize {S}/factors.h5 --damping 1e-3 --damping-mode pi",
+    f"regularize {S}/factors.h5 --min-eigenvalue 1e-2 --max-eigenvalue 1 --select fc*",
+    f"matrix kron {S}/factors.h5:conv1/G {S}/factors.h5:conv1/A",
+    f"matrix ema {D}/curvlinops/kfac_onebatch_doubled.pt {ONEBATCH} --decay 0.95",
+    f"matrix symmetrize {S}/factors.h5:fc1/A",
+    f"matrix diag {D}/kronfluence/factors_onebatch:gradient_eigenvalues/fc1",
+    f"matrix clamp {D}/kronfluence/factors_onebatch:gradient_eigenvalues/fc1 --min 1 --max 2",
+]
+
+
+def main(kfac):
+    def run(line):
+        return subprocess.run([kfac, *line.split()], cwd=ROOT, capture_output=True, text=True)
+
+    version = run("--version").stdout.split()[1]
+    with open(HERE / f"{version}.jsonl", "x") as out:
+        for line in [*(form.format(dump) for dump in DUMPS for form in ON_EACH_DUMP), *OTHERS]:
+            done = run(f"{line} --json")
+            answer = json.loads(done.stdout) if done.stdout else None
+            record = {"line": line, "code": done.returncode, "json": answer}
+            print(json.dumps(record, separators=(",", ":")), file=out)
+    for extension in ("h5", "npz", "safetensors"):
+        target = (HERE / "files" / f"{version}.{extension}").relative_to(ROOT)
+        run(f"factors {S}/patches.npy {S}/grads.npy -o {target}").check_returncode()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
