@@ -10,18 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kfac_cli.arrays import Array, Floats, InMemory
 from kfac_cli.choices import DampingMode, FloatType, GroupLayout, Normalize, choose
-from kfac_cli.core import algebra, preconditioning, statistics
+from kfac_cli.core import algebra
 from kfac_cli.core.accumulate import run_here
-from kfac_cli.core.batch import channel_samples, pair_up
-from kfac_cli.core.conditioning import analyse
-from kfac_cli.core.difference import Comparison, Tolerance
-from kfac_cli.core.geometry import Geometry, PairLike
+from kfac_cli.core.differences.comparison import Comparison, Tolerance
 from kfac_cli.core.precision import narrow, result_type
-from kfac_cli.core.regularization import Bounds, regularize
-from kfac_cli.core.survey import frobenius, is_square
+from kfac_cli.core.samples import statistics
+from kfac_cli.core.samples.batch import channel_samples, pair_up
+from kfac_cli.core.samples.geometry import Geometry, PairLike
+from kfac_cli.core.spectra import preconditioning
+from kfac_cli.core.spectra.measurements import measure
+from kfac_cli.core.spectra.regularization import Bounds, regularize
+from kfac_cli.core.survey import frobenius
 from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, require_range
+from kfac_cli.model.arrays import Array, Floats, InMemory, is_square
 
 
 def conv_kfac_update(
@@ -151,7 +153,7 @@ def condition_number_svd_approx(matrix: ArrayLike) -> float:
     """The exact 2-norm condition number of `matrix` [m, n]: inf if singular, nan if not finite."""
     array = _wrap(matrix, "matrix")
     algebra.require_shape(array, array.ndim == 2 and array.size > 0, "a matrix with entries")
-    return analyse(array).damped().condition
+    return measure(array).damped().condition
 
 
 def matrices_approx_equal(a: ArrayLike, b: ArrayLike, tolerance: float) -> bool:

@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import TypeVar
 
 from kfac_cli.errors import InvalidParameterError
+from kfac_cli.spelling import option
 
 
 class DampingMode(StrEnum):
@@ -53,4 +54,8 @@ def choose(kind: type[Choice], name: str, value: object) -> Choice:
     for member in kind:
         if member == value:
             return member
-    raise InvalidParameterError(f"{name} must be one of {', '.join(kind)}, not {value!r}.")
+    raise InvalidParameterError(f"{option(name)} must be one of {', '.join(kind)}, not {value!r}.")
+
+
+def optional(kind: type[Choice], name: str, value: object) -> Choice | None:
+    return None if value is None else choose(kind, name, value)

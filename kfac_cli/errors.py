@@ -1,10 +1,24 @@
 """Typed errors. Each message names the file at fault, the cause and the remedy."""
 
 import math
+from typing import Any
+
+from kfac_cli.spelling import as_keywords, option
 
 
 class KfacError(Exception):
     """Trouble that the user can act on. The command line prints it and exits 2."""
+
+    # The result for the sources that were fine, where a call was given several.
+    partial: Any = None
+
+    @property
+    def text(self) -> str:
+        """The message with its options still marked, for `spelling` to spell."""
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return as_keywords(self.text)
 
 
 class DimensionMismatchError(KfacError, ValueError):
@@ -43,4 +57,4 @@ def require_range(
         wanted = "a finite number that is not negative"
     else:
         wanted = "a finite number" + (f" of at least {low:g}" if math.isfinite(low) else "")
-    raise InvalidParameterError(f"{name} must be {wanted}, not {value:g}.")
+    raise InvalidParameterError(f"{option(name)} must be {wanted}, not {value:g}.")

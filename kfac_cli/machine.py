@@ -3,7 +3,11 @@
 import math
 import os
 import resource
+from contextvars import ContextVar
 from pathlib import Path
+
+# Is this kfac's own process? In a caller's, it draws no progress bar and starts no process.
+OWN_PROCESS = ContextVar("own_process", default=False)
 
 
 def cpu_allowance() -> int:

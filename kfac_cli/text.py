@@ -59,3 +59,8 @@ def byte_size(size: float) -> str:
 def join(*parts: str) -> str:
     """A path inside a source, from parts that may be empty."""
     return "/".join(part for part in parts if part)
+
+
+def stem(path: str) -> str:
+    """`path` less its extension. The `.A` of `conv1.A` and the `.0` of `layer.0` are not one."""
+    return re.sub(r"(?<=[^/])\.(pth\.tar|[a-z][a-z0-9]+)$", "", path, flags=re.I)

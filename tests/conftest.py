@@ -7,8 +7,8 @@ import pytest
 # Before NumPy loads, here and in child processes: BLAS threads spin on a busy machine.
 os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_NUM_THREADS="1")
 
+
 from kfac_cli.cli.app import run
-from kfac_cli.io import archive, hdf5, hdf5_metadata, hdf5_open
 
 
 class Result(NamedTuple):
@@ -53,17 +53,7 @@ def kfac(capsys, tmp_path, monkeypatch):
     monkeypatch.delenv("COLUMNS", raising=False)
 
     def call(line, *more):
-        code = run([*line.split(), *map(str, more)])
-        # A real run ends here, and with it the files that it holds open.
-        for cache in (
-            hdf5._prepare,
-            hdf5_metadata._rehearse,
-            hdf5_open.open_file,
-            archive._verify,
-            archive._inflated,
-        ):
-            cache.cache_clear()
-        return Result(code, *capsys.readouterr())
+        return Result(run([*line.split(), *map(str, more)]), *capsys.readouterr())
 
     return call
 

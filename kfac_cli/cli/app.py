@@ -10,9 +10,10 @@ import typer
 from kfac_cli import __version__
 from kfac_cli.cli import diagnose, matrix, statistics, transform
 from kfac_cli.cli.groups import Command, expand
-from kfac_cli.cli.quick import QuickCommand, QuickGroup
 from kfac_cli.cli.view import say
 from kfac_cli.errors import KfacError
+from kfac_cli.machine import OWN_PROCESS
+from kfac_cli.spelling import as_flags
 
 TROUBLE = 2
 COMMANDS: dict[str, Command] = {
@@ -64,33 +65,31 @@ def build(only: str | None = None) -> typer.Typer:
     """The app; with `only` that command, since Typer sets up every option that it is given."""
     # Rich's help would take `[out, in]` for markup.
     app = typer.Typer(
-        cls=QuickGroup,
         callback=_root,
-        add_completion=False,
+        add_completion=only not in COMMANDS,
         no_args_is_help=True,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name, function in COMMANDS.items():
         if only not in COMMANDS or name == only:
-            app.command(name, cls=QuickCommand)(expand(function))
+            app.command(name)(expand(function))
     if only not in COMMANDS:
-        group = typer.Typer(
-            cls=QuickGroup, help=matrix.__doc__, no_args_is_help=True, rich_markup_mode=None
-        )
+        group = typer.Typer(help=matrix.__doc__, no_args_is_help=True, rich_markup_mode=None)
         for function in MATRIX_COMMANDS:
-            group.command(cls=QuickCommand)(expand(function))
+            group.command()(expand(function))
         app.add_typer(group, name="matrix")
     return app
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit code. Only a failed gate gives 1."""
+    token = OWN_PROCESS.set(True)
     try:
         command = typer.main.get_command(build(arguments[0] if arguments else None))
         return int(command.main(list(arguments), "kfac", standalone_mode=False) or 0)
     except KfacError as error:
-        say("error", str(error))
+        say("error", as_flags(error.text))
     except typer.TyperException as error:
         message = error.format_message()
         if message.startswith("Usage:"):
@@ -107,4 +106,6 @@ def run(arguments: Sequence[str]) -> int:
         if os.environ.get("KFAC_DEBUG"):
             sys.excepthook(type(error), error, error.__traceback__)
         say("error", f"internal error ({error!r}). KFAC_DEBUG=1 shows where; please report it.")
+    finally:
+        OWN_PROCESS.reset(token)
     return TROUBLE

@@ -1,10 +1,12 @@
 """The commands that report on arrays."""
 
+from functools import partial
 from typing import Annotated
 
 from typer import Argument, Option
 
 from kfac_cli.choices import Format
+from kfac_cli.cli.groups import keywords
 from kfac_cli.cli.options import (
     Cluster,
     Cores,
@@ -32,7 +34,7 @@ def inspect(sources: Sources, selection: Selecting, view: Viewing) -> int:
     """
     from kfac_cli.commands import inspect as command
 
-    return view.show(command.COLUMNS, lambda: command.inspect(sources, selection))
+    return view.show(command.COLUMNS, lambda: command.inspect(*sources, **selection._asdict()))
 
 
 def condition(
@@ -56,12 +58,9 @@ def condition(
     """
     from kfac_cli.commands import condition as command
 
-    return view.show(
-        command.COLUMNS,
-        lambda: command.condition(
-            sources, damping, damping_mode, max_condition, layers, selection, workers
-        ),
-    )
+    given = keywords(selection, workers, damping=damping, damping_mode=damping_mode, layers=layers)
+    run = partial(command.condition, *sources, max_condition=max_condition, **given)
+    return view.show(command.COLUMNS, run)
 
 
 def spectrum(
@@ -88,13 +87,9 @@ def spectrum(
     """
     from kfac_cli.commands import spectrum as command
 
-    return view.show(
-        command.COLUMNS,
-        lambda: command.spectrum(
-            sources, damping, damping_mode, layers, plot, selection, output, workers
-        ),
-        output.target,
-    )
+    given = keywords(selection, output, workers, damping=damping, damping_mode=damping_mode)
+    run = partial(command.spectrum, *sources, layers=layers, plot=plot, **given)
+    return view.show(command.COLUMNS, run, output.output)
 
 
 def check(
@@ -128,25 +123,14 @@ def check(
     """
     from kfac_cli.commands import check as command
     from kfac_cli.rules.config import load_config
-    from kfac_cli.rules.settings import Settings
 
-    flags = Settings(damping, damping_mode, max_condition, selection.precision, tuple(ignore or ()))
-    loaded = load_config(config, flags, strict)
-    option = loaded.option
-    selection = selection._replace(
-        select=selection.select or option("select") or (),
-        exclude=selection.exclude or option("exclude") or (),
-        raw=selection.raw or bool(option("raw")),
-    )
-    workers = workers._replace(
-        jobs=workers.jobs or option("jobs"), scheduler=workers.scheduler or option("scheduler")
-    )
+    loaded = load_config(config)
     if view.format is None and view.field is None:
-        format = Format.JSON if option("json") else option("format")
-        view = view._replace(format=format, field=option("field"))
-    return view.show(
-        command.COLUMNS, lambda: command.check(sources, loaded, selection, workers), verdicts=True
-    )
+        format = Format.JSON if loaded.choose("json") else loaded.choose("format")
+        view = view._replace(format=format, field=loaded.choose("field"))
+    given = keywords(selection, workers, damping=damping, damping_mode=damping_mode, strict=strict)
+    given |= {"max_condition": max_condition, "ignore": ignore or (), "config": loaded}
+    return view.show(command.COLUMNS, partial(command.check, *sources, **given), verdicts=True)
 
 
 def compare(
@@ -183,7 +167,6 @@ def compare(
     """
     from kfac_cli.commands import compare as command
 
-    options = command.CompareOptions(atol, rtol, equal_nan, up_to_scale, only_differences)
-    return view.show(
-        command.COLUMNS, lambda: command.compare(actual, expected, options, selection, workers)
-    )
+    given = keywords(selection, atol=atol, rtol=rtol, equal_nan=equal_nan, up_to_scale=up_to_scale)
+    given |= {"only_differences": only_differences, "jobs": workers.jobs}
+    return view.show(command.COLUMNS, partial(command.compare, actual, expected, **given))

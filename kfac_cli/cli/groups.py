@@ -34,3 +34,8 @@ def expand(command: Command) -> Command:
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return call
+
+
+def keywords(*groups: Any, **more: Any) -> dict[str, Any]:
+    """The groups' options and `more`, for a function that Python users call too."""
+    return {key: value for group in groups for key, value in group._asdict().items()} | more

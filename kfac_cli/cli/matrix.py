@@ -26,7 +26,7 @@ def kron(
     """
     from kfac_cli.commands import matrix
 
-    return view.show(matrix.COLUMNS, lambda: matrix.kron(a, b, raw, output), output.target)
+    return view.show(matrix.COLUMNS, lambda: matrix.kron(a, b, raw, output), output.output)
 
 
 def ema(
@@ -47,7 +47,7 @@ def ema(
     from kfac_cli.commands import matrix
 
     return view.show(
-        matrix.COLUMNS, lambda: matrix.ema(current, new, decay, selection, output), output.target
+        matrix.COLUMNS, lambda: matrix.ema(current, new, decay, selection, output), output.output
     )
 
 
@@ -61,7 +61,7 @@ def diag(*, vector: Vector, raw: Raw = False, output: Writing, view: Viewing) ->
     """
     from kfac_cli.commands import matrix
 
-    return view.show(matrix.COLUMNS, lambda: matrix.diag(vector, raw, output), output.target)
+    return view.show(matrix.COLUMNS, lambda: matrix.diag(vector, raw, output), output.output)
 
 
 def symmetrize(
@@ -80,7 +80,7 @@ def symmetrize(
     """
     from kfac_cli.commands import matrix
 
-    return view.show(matrix.COLUMNS, lambda: matrix.symmetrize(source, raw, output), output.target)
+    return view.show(matrix.COLUMNS, lambda: matrix.symmetrize(source, raw, output), output.output)
 
 
 def clamp(
@@ -102,5 +102,5 @@ def clamp(
     from kfac_cli.commands import matrix
 
     return view.show(
-        matrix.COLUMNS, lambda: matrix.clamp(vector, low, high, raw, output), output.target
+        matrix.COLUMNS, lambda: matrix.clamp(vector, low, high, raw, output), output.output
     )

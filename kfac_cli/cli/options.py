@@ -105,7 +105,7 @@ def _workers(
 ) -> "Workers":
     from kfac_cli.workers import Workers
 
-    require_range("--jobs", jobs, 1)
+    require_range("jobs", jobs, 1)
     return Workers(jobs, scheduler)
 
 

@@ -33,7 +33,7 @@ def conv_stat(
     return view.show(
         statistic.CONV_COLUMNS,
         lambda: statistic.conv_stat(patches, grads, layer, output, workers),
-        output.target,
+        output.output,
     )
 
 
@@ -61,7 +61,7 @@ def grouped(
     return view.show(
         statistic.GROUPED_COLUMNS,
         lambda: statistic.grouped(input, grads, groups, layout, layer, output, workers),
-        output.target,
+        output.output,
     )
 
 
@@ -88,7 +88,7 @@ def bn_stats(
     return view.show(
         command.COLUMNS,
         lambda: command.bn_stats(input, eps, channel_axis, raw, output, workers),
-        output.target,
+        output.output,
     )
 
 
@@ -122,5 +122,5 @@ def factors(
         lambda: command.factors(
             input, grads, groups, normalize, grad_scale, layer, output, workers
         ),
-        output.target,
+        output.output,
     )

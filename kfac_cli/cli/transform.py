@@ -33,13 +33,13 @@ def regularize(
     Example: kfac regularize factors.h5 --max-condition 1e6 -o fixed.h5
     """
     from kfac_cli.commands import regularize as command
-    from kfac_cli.core.regularization import Bounds
+    from kfac_cli.core.spectra.regularization import Bounds
 
     bounds = Bounds(min_eigenvalue, max_eigenvalue, max_condition)
     return view.show(
         command.COLUMNS,
         lambda: command.regularize_source(source, bounds, damping, damping_mode, selection, output),
-        output.target,
+        output.output,
     )
 
 
@@ -69,5 +69,5 @@ def precondition(
     return view.show(
         command.COLUMNS,
         lambda: command.precondition(texts, damping or 0.0, damping_mode, precision, raw, output),
-        output.target,
+        output.output,
     )

@@ -1,4 +1,4 @@
-"""How a report is shown: results on standard output, everything else on standard error."""
+"""How a result is shown: results on standard output, everything else on standard error."""
 
 import os
 import sys
@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from kfac_cli.choices import Format
 from kfac_cli.errors import InvalidParameterError, KfacError, OutputError
+from kfac_cli.model.result import Column, Result
 from kfac_cli.render import render
-from kfac_cli.report import Column, Report
+from kfac_cli.spelling import as_flags
 from kfac_cli.text import nearest, plain
 
 FOR_CI = Format.JUNIT, Format.GITHUB
@@ -27,11 +28,11 @@ class View(NamedTuple):
     def show(
         self,
         columns: Sequence[Column],
-        command: Callable[[], Report],
+        command: Callable[[], Result],
         output: str | None = None,
         verdicts: bool = False,
     ) -> int:
-        """Check the printing options, run `command`, print its report, and give its exit code."""
+        """Check the printing options, run `command`, print its result, and give its exit code."""
         format, keys = self.format or Format.TABLE, [column.key for column in columns]
         if self.field is not None and self.field not in keys:
             raise InvalidParameterError(
@@ -41,15 +42,16 @@ class View(NamedTuple):
         if format in FOR_CI and not verdicts:
             raise InvalidParameterError(f"--format {format} is for `kfac check`.")
         try:
-            report = command()
+            result = command()
         except KfacError as error:
             # Even this goes into a CI report, or the CI would show an empty one as a pass.
-            report = Report("", columns, errors=[str(error)])
+            result = error.partial or Result("", columns, remarks=[error])
+        result = result.spelt(as_flags)
         for_people = format is Format.TABLE and self.field is None
-        if report.rows or not report.errors or format in FOR_CI:
+        if result.rows or not result.errors or format in FOR_CI:
             stream = sys.stderr if output == "-" else sys.stdout
             try:
-                render(report, format, self.field, stream)
+                render(result, format, self.field, stream)
                 stream.flush()
             except OSError as error:
                 # Python flushes again at exit, and would then change the exit code.
@@ -57,14 +59,9 @@ class View(NamedTuple):
                 # A reader that has seen enough, as `head` has, does not change the verdict.
                 if not isinstance(error, BrokenPipeError):
                     raise OutputError(f"cannot write the report: {error.strerror}.") from error
-        notes = (
-            report.notes if for_people else [*report.layout_lines, *report.notes, *report.summary]
-        )
-        for kind, lines in (
-            ("note", notes),
-            ("warning", report.warnings),
-            ("error", report.errors),
-        ):
-            for line in dict.fromkeys(lines):
-                say(kind, line)
-        return report.exit_code
+        for line in () if for_people else result.layouts:
+            say("note", str(line))
+        for kind in ("note", "warning", "error"):
+            for text in result.said(kind) + [*result.closing] * (kind == "note" and not for_people):
+                say(kind, text)
+        return 2 if result.errors else int(result.gate_failed)

@@ -1,1 +1,1 @@
-"""A function per command: open the sources, call the core, return a Report."""
+"""A function for each command: open the sources, call the core, return a Result."""

@@ -1,20 +1,23 @@
 """`check`: runs the rules on every array, factor and layer of some sources."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kfac_cli.commands.check_cases import array_cases, factor_cases
 from kfac_cli.commands.selection import (
     Selection,
     find_factors,
-    note_passed_over,
-    open_sources,
 )
-from kfac_cli.core.damping import FORMULAS
-from kfac_cli.report import Column, Finding, Report
+from kfac_cli.commands.sources import Source, Sources
+from kfac_cli.core.spectra.damping import FORMULAS
+from kfac_cli.model.result import Column, Finding, Result, Row, Said, troubled
+from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.rules import apply_rules
 from kfac_cli.rules.cases import ArrayCase, Case, FactorCase, LayerCase
-from kfac_cli.rules.config import Config
+from kfac_cli.rules.config import Config, checked_settings, load_config
+from kfac_cli.spelling import option
 from kfac_cli.text import count, natural, some
 from kfac_cli.workers import Workers
 
@@ -26,76 +29,115 @@ COLUMNS = (
 )
 
 
-def check(texts: Sequence[str], config: Config, selection: Selection, workers: Workers) -> Report:
-    base = config.settings([])
-    report = Report("check", COLUMNS, verdicts=True, strict=config.strict)
-    report.parameters = base._asdict() | {"strict": config.strict, "config": config.path}
-    sources = open_sources(texts, selection.raw, report)
-    found = find_factors(sources, selection, report, by_layer=True)
-    for source in sources:
-        if not source.subjects:
-            report.errors.append(str(Selection().nothing_matched([source], "factor")))
+def check(
+    *sources: Source,
+    damping: float | None = None,
+    damping_mode: str | None = None,
+    max_condition: float | None = None,
+    strict: bool | None = None,
+    ignore: Sequence[str] = (),
+    config: str | os.PathLike[str] | Config | None = None,
+    select: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    raw: bool = False,
+    precision: str | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+) -> Result:
+    """Name the sick layers, the likely cause and the fix.
 
-    arrays, quiet = array_cases(found, config, workers, report)
-    if not found.factors and not arrays and not report.errors:
-        raise selection.nothing_matched(sources, "array")
-    for source in sources:
-        names = [case.name for case in arrays if case.source == source.text]
-        note_passed_over(report, source, names, "not factors, so only searched for NaN and Inf")
-    if not found.factors and not report.errors:
-        report.gate_failed = config.strict
-        report.warnings.append("there are no factors here, so only NaN and Inf were looked for.")
-    cases = [*arrays, *factor_cases(found, config, workers, report)]
-    report.findings = apply_rules(cases)
+    A keyword beats the file `config`, which beats what the dump itself records.
+    """
+    flags = checked_settings(damping, damping_mode, max_condition, precision, ignore=ignore)
+    config = load_config(config)._replace(flags=flags)
+    given: Row = {"select": select, "exclude": exclude, "raw": raw}
+    selection = Selection(
+        *(config.choose(key, value or None) or value for key, value in given.items())
+    )
+    workers = Workers(config.choose("jobs", jobs), config.choose("scheduler", scheduler))
+    strict = bool(config.choose("strict", strict))
+    with Sources(selection.raw) as opened:
+        snapshots, remarks = opened.many(sources)
+        found = find_factors(snapshots, selection, by_layer=True)
+        remarks += found.remarks
+        remarks += [Selection().nothing_matched([s], "factor") for s in snapshots if not s.subjects]
+        arrays, said = array_cases(snapshots, selection, config, workers)
+        if not found.factors and not arrays and not troubled(remarks + said):
+            raise selection.nothing_matched(snapshots, "array")
+        factors, more = factor_cases(found, config, workers)
+    cases, remarks = [*arrays, *factors], remarks + said + more
+    empty = not found.factors and not troubled(remarks)
+    if empty:
+        remarks.append(
+            Said("warning", "there are no factors here, so only NaN and Inf were looked for.")
+        )
+    stacked = [name for pair in found.layers for name in pair.a.layer_names]
+    if idle := config.unused([*(case.name for case in cases), *stacked]):
+        remarks.append(
+            Said("warning", f"{config.path}: no array matches the override for {some(idle)}.")
+        )
+    findings = apply_rules(cases)
+    used, heading = _dampings(cases)
+    result = Result(
+        "check",
+        COLUMNS,
+        config.settings([])._asdict() | {"strict": strict, "config": config.path} | used,
+        _rows(cases, findings, snapshots),
+        remarks,
+        heading,
+        findings=findings,
+        verdicts=True,
+        strict=strict,
+        gate_failed=(empty and strict) or any(f.severity == "error" or strict for f in findings),
+    )
+    return replace(result, closing=_closing(cases, result)).delivered()
 
+
+def _rows(cases: Sequence[Case], findings: list[Finding], snapshots: list[Snapshot]) -> list[Row]:
     against = defaultdict[tuple[str, str], list[Finding]](list)
-    for finding in report.findings:
+    for finding in findings:
         for key in finding.arrays:
             against[key].append(finding)
-    order = {source.text: i for i, source in enumerate(sources)}
-    rows = [(case.source, case.name) for case in cases if isinstance(case, ArrayCase | FactorCase)]
-    for key in sorted(rows, key=lambda key: (order[key[0]], natural(key[1]))):
-        if findings := against[key]:
-            status, rules = findings[0].severity, " ".join(dict.fromkeys(f.rule for f in findings))
-            report.rows.append({"source": key[0], "name": key[1], "status": status, "rules": rules})
-        elif key not in quiet:
-            report.rows.append({"source": key[0], "name": key[1], "status": "ok", "rules": None})
-    report.gate_failed |= any(f.severity == "error" or config.strict for f in report.findings)
-    _state_damping(cases, report)
-    stacked = [pair.name.rpartition("/")[0] for pair in found.layers if pair.a.stacked]
-    if idle := config.unused([*(case.name for case in cases), *stacked]):
-        report.warnings.append(f"{config.path}: no array matches the override for {some(idle)}.")
-    _summarise(cases, report)
-    return report
+    order, rows = {snapshot.source: i for i, snapshot in enumerate(snapshots)}, []
+    for case in sorted(cases, key=lambda case: (order[case.source], natural(case.name))):
+        hits = against[case.source, case.name]
+        if isinstance(case, FactorCase) or (
+            isinstance(case, ArrayCase) and (hits or not case.quiet)
+        ):
+            status, rules = hits[0].severity if hits else "ok", dict.fromkeys(f.rule for f in hits)
+            row = {"source": case.source, "name": case.name, "status": status}
+            rows.append(row | {"rules": " ".join(rules) or None})
+    return rows
 
 
-def _state_damping(cases: Sequence[Case], report: Report) -> None:
+def _dampings(cases: Sequence[Case]) -> tuple[Row, list[str]]:
+    """The damping as parameters, where all factors share one, and as lines for the heading."""
     factors = [case for case in cases if isinstance(case, FactorCase) and not case.weight]
-    used = Counter((case.settings.damping, case.settings.mode) for case in factors)
-    if len(used) == 1:
-        damping, mode = next(iter(used))
-        report.parameters |= {"damping": damping, "damping_mode": mode}
+    used, lines = Counter((case.settings.damping, case.settings.mode) for case in factors), []
     for (damping, mode), number in used.items():
         which = f" for {count(number, 'factor')}" if len(used) > 1 else ""
-        report.heading.append(
-            f"no damping is known{which}; give --damping to judge what the optimiser inverts"
+        lines.append(
+            f"no damping is known{which}; give {option('damping')} to judge what the optimiser "
+            "inverts"
             if damping is None
             else f"damping {damping:g} in {mode} mode{which}: {FORMULAS[mode]}"
         )
+    return {"damping": damping, "damping_mode": mode} if len(used) == 1 else {}, lines
 
 
-def _summarise(cases: Sequence[Case], report: Report) -> None:
+def _closing(cases: Sequence[Case], result: Result) -> list[str]:
+    lines = []
     if suggested := [
-        f.damping for f in report.findings if f.damping and f.rule == "not-invertible"
+        f.damping for f in result.findings if f.damping and f.rule == "not-invertible"
     ]:
-        report.summary.append(f"With --damping {max(suggested):g}, not-invertible is gone.")
+        lines.append(f"With {option('damping', max(suggested))}, not-invertible is gone.")
     factors = sum(isinstance(case, FactorCase) and not case.weight for case in cases)
     others = sum(isinstance(case, ArrayCase | FactorCase) for case in cases) - factors
     layers = sum(isinstance(case, LayerCase) for case in cases)
     scope = count(factors, "factor") + (f", {count(layers, 'layer')}" if layers else "")
     scope += f", {count(others, 'other array')}" if others else ""
-    severities = Counter(finding.severity for finding in report.findings)
+    severities = Counter(finding.severity for finding in result.findings)
     tally = f"{count(severities['error'], 'error')}, {count(severities['warning'], 'warning')}"
-    verdict = "Incomplete" if report.errors else "Failed" if report.gate_failed else "Passed"
-    strict = " (--strict)" if report.strict and severities["warning"] else ""
-    report.summary.append(f"{verdict}{strict}: {tally}. Checked {scope}.")
+    verdict = "Incomplete" if result.errors else "Failed" if result.gate_failed else "Passed"
+    strict = f" ({option('strict', True)})" if result.strict and severities["warning"] else ""
+    return [*lines, f"{verdict}{strict}: {tally}. Checked {scope}."]

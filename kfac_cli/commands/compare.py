@@ -1,17 +1,19 @@
 """`compare`: are two sources equal, and if not, why."""
 
 import math
-from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from kfac_cli.arrays import LazyArray
-from kfac_cli.commands.selection import ROLE, Selection, describe, note_passed_over
-from kfac_cli.core.difference import PASSING, Comparison, Tolerance, Verdict
+from kfac_cli.commands.selection import (
+    Selection,
+)
+from kfac_cli.commands.sources import Source, Sources, described, passed_over
+from kfac_cli.core.differences.comparison import PASSING, Comparison, Tolerance, Verdict
 from kfac_cli.errors import KfacError, require_range
-from kfac_cli.io.contents import NotNumbers, Unreadable
-from kfac_cli.io.source import Source, open_source
+from kfac_cli.model.result import Column, Remark, Result, Row, Said
+from kfac_cli.model.snapshot import Entry, Problem, Snapshot, readable
 from kfac_cli.progress import track
-from kfac_cli.report import Column, Report, Row
+from kfac_cli.spelling import option
 from kfac_cli.text import count, dims, natural, some
 from kfac_cli.workers import Workers
 
@@ -28,115 +30,112 @@ COLUMNS = (
 HINTS = {
     "transposed": "would pass transposed",
     "bias": "would pass without the last row or column of the larger side, which may be a bias",
-    "rounding": "would pass at bfloat16's tolerance (--rtol 1.6e-2)",
+    "rounding": f"would pass at bfloat16's tolerance ({option('rtol', 1.6e-2)})",
 }
-
-
-class CompareOptions(NamedTuple):
-    atol: float | None = None
-    rtol: float | None = None
-    equal_nan: bool = False
-    up_to_scale: bool = False
-    only_differences: bool = False
 
 
 class Match(NamedTuple):
     name: str
-    left: LazyArray | None
-    right: LazyArray | None
+    left: Entry | Problem | None
+    right: Entry | Problem | None
 
 
-def match_names(left: Source, right: Source, selection: Selection, report: Report) -> list[Match]:
+def match_names(
+    left: Snapshot, right: Snapshot, selection: Selection
+) -> tuple[list[Match], list[Remark]]:
     """Two single arrays whatever their names, or else name by name within the groups named."""
-    describe([left, right], report)
-    for source in (left, right):
-        text = [e.name for e in source.entries if isinstance(e.array, NotNumbers) and not e.beside]
-        note_passed_over(report, source, text, "not numbers")
-        if not source.subjects:
-            raise Selection().nothing_matched([source], "array of numbers")
-    sides = [{s.relative(entry.name): entry for entry in s.subjects} for s in (left, right)]
+    remarks = described([left, right])
+    for s in (left, right):
+        remarks += passed_over(s.source, [x.name for x in s.texts if not x.beside], "not numbers")
+        if not s.subjects:
+            raise Selection().nothing_matched([s], "array of numbers")
+    sides = [{s.relative(x.name): x for x in s.subjects} for s in (left, right)]
     if len(sides[0]) == len(sides[1]) == 1:
         sides[1] = dict(zip(sides[0], sides[1].values(), strict=True))
 
     def selected(name: str) -> bool:
-        entries = [side[name] for side in sides if name in side]
-        return any(selection.covers(e, name, *(other.name for other in entries)) for e in entries)
+        held = [side[name] for side in sides if name in side]
+        return any(selection.covers(x, name, *(other.name for other in held)) for x in held)
 
-    found = [
-        Match(name, *(side[name].array if name in side else None for side in sides))
-        for name in sorted(sides[0] | sides[1], key=natural)
-        if selected(name)
-    ]
-    if not found:
+    names = filter(selected, sorted(sides[0] | sides[1], key=natural))
+    if not (found := [Match(name, sides[0].get(name), sides[1].get(name)) for name in names]):
         raise selection.nothing_matched([left, right], "array")
-    return found
+    return found, remarks
 
 
 def compare(
-    actual: str, expected: str, options: CompareOptions, selection: Selection, workers: Workers
-) -> Report:
-    require_range("--atol", options.atol, 0)
-    require_range("--rtol", options.rtol, 0)
-    report = Report("compare", COLUMNS, options._asdict())
-    sources = open_source(actual, selection.raw), open_source(expected, selection.raw)
-    pairs, shapes = match_names(*sources, selection, report), []
-    for name, left, right in track(pairs, len(pairs), "Comparing") if pairs[1:] else pairs:
-        try:
-            report.rows.append({"name": name} | _compare(left, right, options, selection, workers))
-        except KfacError as error:
-            report.errors.append(str(error))
-        else:
-            if left and right and left.shape != right.shape:
-                shapes.append(f"{name} is {dims(left.shape)} against {dims(right.shape)}")
+    actual: Source,
+    expected: Source,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    equal_nan: bool = False,
+    up_to_scale: bool = False,
+    only_differences: bool = False,
+    select: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    raw: bool = False,
+    precision: str | None = None,
+    jobs: int | None = None,
+) -> Result:
+    """Is size(actual - expected) <= atol + rtol * size(expected) throughout? If not, why."""
+    require_range("atol", atol, 0)
+    require_range("rtol", rtol, 0)
+    rows, shapes, workers = list[Row](), [], Workers(jobs)
 
-    used = {(row["atol"], row["rtol"]) for row in report.rows if row["atol"] is not None}
-    if len(used) == 1:
-        report.parameters |= dict(zip(("atol", "rtol"), next(iter(used)), strict=True))
-    report.heading.append(f"{actual} against {expected}")
-    for atol, rtol in sorted(used):
-        names = [row["name"] for row in report.rows if (row["atol"], row["rtol"]) == (atol, rtol)]
-        rule = (
-            f"passes when |error| <= {atol:g} + {rtol:g} * |expected|, by largest entry and by RMS"
-        )
-        report.heading.append(f"{some(names, 2)}: {rule}" if len(used) > 1 else rule)
-    failing = [row for row in report.rows if row["status"] not in PASSING]
-    report.gate_failed = bool(failing)
-    report.summary += [f"Shapes differ: {some(shapes, 3)}."] if shapes else []
-    report.summary += _explanations(report.rows, options.up_to_scale)
-    total = count(len(report.rows), "array")
-    report.summary.append(f"{total} compared: {len(failing) or 'none'} failed.")
-    if options.only_differences:
-        report.rows = failing
-    return report
+    def judged(left: Entry | None, right: Entry | None) -> Row:
+        if left is None or right is None:
+            verdict = Verdict("missing" if left is None else "extra")
+            return verdict._asdict() | {"atol": None, "rtol": None}
+        dtypes = [precision] if precision else [left.array.dtype, right.array.dtype]
+        tolerance = Tolerance.choose(atol, rtol, dtypes)
+        comparison = Comparison(tolerance, equal_nan, up_to_scale, workers.total)
+        return comparison.explain(left.array, right.array)._asdict() | tolerance._asdict()
+
+    with Sources(raw) as opened:
+        mine, theirs = opened.one(actual), opened.one(expected)
+        pairs, remarks = match_names(mine, theirs, Selection(select, exclude, raw, precision))
+        for name, *sides in track(pairs, len(pairs), "Comparing") if pairs[1:] else pairs:
+            try:
+                left, right = (side and readable(side) for side in sides)
+                rows.append({"name": name} | judged(left, right))
+            except KfacError as error:
+                remarks.append(Said("error", error.text))
+                continue
+            if left and right and left.array.shape != right.array.shape:
+                shapes.append(
+                    f"{name} is {dims(left.array.shape)} against {dims(right.array.shape)}"
+                )
+
+    used = {(row["atol"], row["rtol"]) for row in rows if row["atol"] is not None}
+    parameters: Row = dict(
+        zip(("atol", "rtol"), *used if len(used) == 1 else [(atol, rtol)], strict=True)
+    )
+    parameters |= {"equal_nan": equal_nan, "up_to_scale": up_to_scale}
+    parameters["only_differences"] = only_differences
+    heading = [f"{mine.source} against {theirs.source}"]
+    for limits in sorted(used):
+        names = [row["name"] for row in rows if (row["atol"], row["rtol"]) == limits]
+        rule = "passes when |error| <= {:g} + {:g} * |expected|, by largest entry and by RMS"
+        heading.append((f"{some(names, 2)}: " if len(used) > 1 else "") + rule.format(*limits))
+    failing = [row for row in rows if row["status"] not in PASSING]
+    closing = [f"Shapes differ: {some(shapes, 3)}."] if shapes else []
+    closing += _explanations(rows, up_to_scale, mine)
+    closing.append(f"{count(len(rows), 'array')} compared: {len(failing) or 'none'} failed.")
+    rows = failing if only_differences else rows
+    return Result(
+        "compare", COLUMNS, parameters, rows, remarks, heading, closing, gate_failed=bool(failing)
+    )
 
 
-def _compare(
-    actual: LazyArray | None,
-    expected: LazyArray | None,
-    options: CompareOptions,
-    selection: Selection,
-    workers: Workers,
-) -> Row:
-    for array in (actual, expected):
-        if isinstance(array, Unreadable):
-            raise array.error()
-    if actual is None or expected is None:
-        verdict = Verdict("missing" if actual is None else "extra")
-        return verdict._asdict() | {"atol": None, "rtol": None}
-    dtypes = [selection.precision] if selection.precision else [actual.dtype, expected.dtype]
-    tolerance = Tolerance.choose(options.atol, options.rtol, dtypes)
-    comparison = Comparison(tolerance, options.equal_nan, options.up_to_scale, workers.total)
-    return comparison.explain(actual, expected)._asdict() | tolerance._asdict()
-
-
-def _explanations(rows: list[Row], up_to_scale: bool) -> list[str]:
+def _explanations(rows: list[Row], up_to_scale: bool, actual: Snapshot) -> list[str]:
     """What the hints add up to."""
     lines, passing = [], [row for row in rows if row["status"] in PASSING]
     scaled = [row for row in rows if row["hint"] == "scaled"]
     if up_to_scale:
         scaled += [row for row in passing if row["scale"] and not _agree(row["scale"], 1, [row])]
     if scaled:
-        lines += _scale_lines(scaled, rows) + _product_lines(scaled + passing)
+        lines += _scale_lines(scaled, rows) + _product_lines(scaled + passing, actual)
     for hint, meaning in HINTS.items():
         if names := [row["name"] for row in rows if row["hint"] == hint]:
             lines.append(f"{some(names)} {meaning}.")
@@ -154,18 +153,12 @@ def _scale_lines(scaled: list[Row], rows: list[Row]) -> list[str]:
     return [f"{which} scaled by one factor: actual = {scale:.6g} * expected."]
 
 
-def _product_lines(rows: list[Row]) -> list[str]:
-    layers: dict[str, dict[str, Row]] = defaultdict(dict)
-    for row in rows:
-        if row["scale"] and (named := ROLE.fullmatch(row["name"])):
-            layers[named["layer"] or "the layer"][named["role"].upper()] = row
-    cancelling = [
-        layer
-        for layer, sides in layers.items()
-        if len(sides) == 2
-        and not _agree(sides["A"]["scale"], 1, [sides["A"]])
-        and _agree(sides["A"]["scale"] * sides["G"]["scale"], 1, list(sides.values()))
-    ]
+def _product_lines(rows: list[Row], actual: Snapshot) -> list[str]:
+    named, cancelling = {row["name"]: row for row in rows if row["scale"]}, []
+    for block in sorted(actual.blocks, key=lambda block: natural(block.name)):
+        sides = [row for e in block.sides.values() if (row := named.get(actual.relative(e.name)))]
+        if len(sides) == 2 and not _agree(sides[0]["scale"], 1, sides[:1]):
+            cancelling += [block.name] * _agree(sides[0]["scale"] * sides[1]["scale"], 1, sides)
     if not cancelling:
         return []
     return [f"The scales of A and G cancel in {some(cancelling)}: the product agrees."]

@@ -1,14 +1,25 @@
 """`condition`: the 2-norm condition number of factors or of layers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from kfac_cli.choices import DampingMode
-from kfac_cli.commands.analysis import analyse_layers, analysis_job, succeeded
-from kfac_cli.commands.selection import Selection, open_sources, require_factors
-from kfac_cli.core.conditioning import Conditioning, Status
+from kfac_cli.choices import DampingMode, optional
+from kfac_cli.commands.measuring import (
+    measure_layers,
+    measuring,
+    run_each,
+    stated_modes,
+)
+from kfac_cli.commands.selection import (
+    Selection,
+    require_factors,
+)
+from kfac_cli.commands.sources import Source, Sources
 from kfac_cli.core.precision import coarsest
+from kfac_cli.core.spectra.measurements import Conditioning, Status
 from kfac_cli.errors import require_range
-from kfac_cli.report import Column, Finding, Report, Row
+from kfac_cli.model.result import Column, Finding, Result, Row, Said
+from kfac_cli.spelling import option
 from kfac_cli.text import count, some
 from kfac_cli.workers import Workers
 
@@ -25,41 +36,55 @@ COLUMNS = (
 
 
 def condition(
-    texts: Sequence[str],
-    damping: float | None,
-    mode: DampingMode | None,
-    limit: float | None,
-    layers: bool,
-    selection: Selection,
-    workers: Workers,
-) -> Report:
-    require_range("--damping", damping, 0)
-    require_range("--max-condition", limit, 1)
-    parameters = {"damping": damping, "max_condition": limit, "layers": layers}
-    report = Report("condition", COLUMNS, parameters | {"precision": selection.precision})
-    found = require_factors(open_sources(texts, selection.raw, report), selection, report, layers)
-    if layers:
-        report.heading.append("condition = largest / smallest eigenvalue of G (x) A")
-        analysed = analyse_layers(found, damping, mode, selection.precision, workers, report)
-        for pair, layer, used in analysed:
-            size = layer.a.profile.size * layer.g.profile.size
-            dtype = coarsest(side.profile.dtype for side in layer)
-            result = layer.damped(layer.shifts(damping or 0.0, used))
-            report.rows.append(_row(pair.a.source.text, pair.name, size, dtype, result))
-    else:
-        matrix = f"M + {damping:g} I" if damping else "M"
-        report.heading.append(f"condition = largest / smallest singular value of {matrix}")
-        if mode:
-            report.notes.append("--damping-mode applies to --layers. Each factor gets M + L I.")
-        jobs = [analysis_job(f, damping or 0.0, selection.precision) for f in found.factors]
-        for factor, analysis in succeeded(found.factors, workers.each(jobs), report):
-            profile, result = analysis.profile, analysis.damped(damping or 0.0)
-            report.rows.append(_row(*factor.key, profile.size, profile.dtype, result))
-        if skew := [r["name"] for r in report.rows if _by_singular_values(r)]:
-            report.notes.append(f"not symmetric, so judged by singular values: {some(skew, 3)}.")
-    if limit is not None:
-        _gate(report, limit)
-    return report
+    *sources: Source,
+    damping: float | None = None,
+    damping_mode: str | None = None,
+    max_condition: float | None = None,
+    layers: bool = False,
+    select: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    raw: bool = False,
+    precision: str | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+) -> Result:
+    """The condition number of each factor M + damping I, or with `layers` of each G (x) A."""
+    require_range("damping", damping, 0)
+    require_range("max_condition", max_condition, 1)
+    mode, workers = optional(DampingMode, "damping_mode", damping_mode), Workers(jobs, scheduler)
+    selection, shift, rows = Selection(select, exclude, raw, precision), damping or 0.0, []
+    parameters: Row = {"damping": damping, "max_condition": max_condition, "layers": layers}
+    parameters["precision"] = precision
+    with Sources(raw) as opened:
+        snapshots, remarks = opened.many(sources)
+        found = require_factors(snapshots, selection, layers)
+        if layers:
+            measured, errors = measure_layers(found, damping, mode, workers, precision=precision)
+            modes = [mode or pair.a.block.mode for pair in found.layers]
+            parameters["damping_mode"], heading = stated_modes(modes, damping)
+            heading.insert(0, "condition = largest / smallest eigenvalue of G (x) A")
+            for pair, layer, used in measured:
+                size = layer.a.profile.size * layer.g.profile.size
+                dtype = coarsest(side.profile.dtype for side in layer)
+                damped = layer.damped(layer.shifts(shift, used))
+                rows.append(_row(pair.a.entry.source, pair.name, size, dtype, damped))
+        else:
+            work = {f.entry: measuring(f.entry, shift, precision=precision) for f in found.factors}
+            each, errors = run_each(work, workers)
+            matrix = f"M + {damping:g} I" if damping else "M"
+            heading = [f"condition = largest / smallest singular value of {matrix}"]
+            for entry, x in each.items():
+                rows.append(_row(*entry.key, x.profile.size, x.profile.dtype, x.damped(shift)))
+            if mode:
+                note = f"{option('damping_mode')} applies to {option('layers', True)}."
+                errors.append(Said("note", f"{note} Each factor gets M + L I."))
+            if skew := [entry.name for entry, x in each.items() if x.singular_values is not None]:
+                note = f"not symmetric, so judged by singular values: {some(skew, 3)}."
+                errors.append(Said("note", note))
+    result = Result(
+        "condition", COLUMNS, parameters, rows, remarks + found.remarks + errors, heading
+    )
+    return (result if max_condition is None else _gated(result, max_condition)).delivered()
 
 
 def _row(source: str, name: str, size: int, dtype: str, found: Conditioning) -> Row:
@@ -75,12 +100,9 @@ def _row(source: str, name: str, size: int, dtype: str, found: Conditioning) -> 
     }
 
 
-def _by_singular_values(row: Row) -> bool:
-    return row["min_eigenvalue"] is None and row["status"] is not Status.NON_FINITE
-
-
-def _gate(report: Report, limit: float) -> None:
-    for row in report.rows:
+def _gated(result: Result, limit: float) -> Result:
+    findings = []
+    for row in result.rows:
         if row["status"] in (Status.NON_FINITE, Status.INDEFINITE):
             rule, evidence = str(row["status"]), f"it is {row['status']}"
         elif not row["condition"] <= limit:
@@ -88,14 +110,10 @@ def _gate(report: Report, limit: float) -> None:
         else:
             continue
         key, advice = (row["source"], row["name"]), "`kfac check` gives the likely cause."
-        report.findings.append(Finding(rule, "error", *key, evidence, advice, (key,)))
-    report.gate_failed = bool(report.findings)
-    if report.gate_failed:
-        report.summary.append(
-            f"--max-condition {limit:g} fails for {len(report.findings)} of {len(report.rows)}: "
-            f"{some(finding.name for finding in report.findings)}."
-        )
-    elif not report.errors:
-        report.summary.append(
-            f"--max-condition {limit:g} holds for {count(len(report.rows), 'row')}."
-        )
+        findings.append(Finding(rule, "error", *key, evidence, advice, (key,)))
+    gate, rows = option("max_condition", limit), len(result.rows)
+    if findings:
+        closing = [f"{gate} fails for {len(findings)} of {rows}: {some(f.name for f in findings)}."]
+    else:
+        closing = [] if result.errors else [f"{gate} holds for {count(rows, 'row')}."]
+    return replace(result, findings=findings, closing=closing, gate_failed=bool(findings))

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from functools import partial
 
-from kfac_cli.commands.analysis import succeeded
-from kfac_cli.commands.selection import Selection, note_passed_over, open_sources
+from kfac_cli.commands.measuring import run_each
+from kfac_cli.commands.selection import Selection
+from kfac_cli.commands.sources import Source, Sources, passed_over
 from kfac_cli.core.survey import survey
-from kfac_cli.io.contents import NotNumbers, Unreadable
-from kfac_cli.report import Column, Report
+from kfac_cli.model.result import Column, Result, Said, troubled
+from kfac_cli.text import natural
 from kfac_cli.workers import Job, Workers
 
 COLUMNS = (
@@ -25,36 +26,32 @@ COLUMNS = (
 )
 
 
-def inspect(texts: Sequence[str], selection: Selection) -> Report:
-    report = Report("inspect", COLUMNS, {"raw": selection.raw})
-    report.heading.append("norm = ||M||_F, asymmetry = ||M - M^T||_F / ||M||_F")
-    sources, subjects = open_sources(texts, selection.raw, report), []
-    for source in sources:
-        entries = [entry for entry in source.entries if selection.covers(entry)]
-        text = [entry.name for entry in entries if isinstance(entry.array, NotNumbers)]
-        note_passed_over(report, source, text, "not numbers")
-        for entry in entries:
-            if not isinstance(entry.array, Unreadable):
-                subjects.append((source, entry))
-            elif not isinstance(entry.array, NotNumbers):
-                report.errors.append(str(entry.array.error()))
-    if not subjects and not report.errors:
-        raise selection.nothing_matched(sources, "array of numbers")
-    jobs = [Job(partial(survey, entry.array), entry.array.label) for _, entry in subjects]
-    for (source, entry), facts in succeeded(subjects, Workers().each(jobs, "Reading"), report):
-        report.rows.append(
-            {
-                "source": source.text,
-                "name": entry.name,
-                "shape": entry.array.shape,
-                "dtype": entry.array.dtype,
-                "trace": facts.trace,
-                "frobenius": facts.frobenius,
-                "min": facts.min,
-                "max": facts.max,
-                "non_finite": facts.bad.total,
-                "zero_rows": facts.zero_rows,
-                "asymmetry": facts.asymmetry,
-            }
-        )
-    return report
+def inspect(
+    *sources: Source,
+    select: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    raw: bool = False,
+    precision: str | None = None,
+) -> Result:
+    """Every array's shape, type and norms."""
+    selection, jobs = Selection(select, exclude, raw, precision), {}
+    with Sources(raw) as opened:
+        snapshots, remarks = opened.many(sources)
+        for s in snapshots:
+            texts = [text.name for text in s.texts if selection.covers(text)]
+            remarks += passed_over(s.source, texts, "not numbers")
+            remarks += [Said("error", p.message) for p in s.problems if selection.covers(p)]
+            for entry in sorted([*s.arrays, *s.beside], key=lambda entry: natural(entry.name)):
+                if selection.covers(entry):
+                    jobs[entry] = Job(partial(survey, entry.array), entry.array.label)
+        if not jobs and not troubled(remarks):
+            raise selection.nothing_matched(snapshots, "array of numbers")
+        surveys, errors = run_each(jobs, Workers(), "Reading")
+    rows = [
+        {"source": e.source, "name": e.name, "shape": e.array.shape, "dtype": e.array.dtype}
+        | vars(facts)
+        | {"non_finite": facts.bad.total}
+        for e, facts in surveys.items()
+    ]
+    heading = ["norm = ||M||_F, asymmetry = ||M - M^T||_F / ||M||_F"]
+    return Result("inspect", COLUMNS, {"raw": raw}, rows, remarks + errors, heading).delivered()

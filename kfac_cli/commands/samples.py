@@ -1,17 +1,17 @@
 """Opens the inputs and gradients of a layer, for `conv-stat`, `grouped` and `factors`."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from kfac_cli.arrays import LazyArray
-from kfac_cli.core.batch import pair_up
-from kfac_cli.core.geometry import Geometry
-from kfac_cli.core.samples import Patches
-from kfac_cli.core.statistics import LayerSamples
+from kfac_cli.commands.sources import Sources
+from kfac_cli.core.samples.batch import pair_up
+from kfac_cli.core.samples.geometry import Geometry
+from kfac_cli.core.samples.rows import Patches
+from kfac_cli.core.samples.statistics import LayerSamples
 from kfac_cli.errors import DimensionMismatchError
-from kfac_cli.io.batches import pair_addresses
-from kfac_cli.io.source import Source, open_address
-from kfac_cli.report import Report
+from kfac_cli.formats.batches import pair_addresses
+from kfac_cli.model.arrays import LazyArray
+from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.text import dims
 
 
@@ -27,29 +27,30 @@ class LayerOptions(NamedTuple):
 
 class OpenLayer(NamedTuple):
     layer: LayerSamples
-    sources: list[Source]
+    snapshots: list[Snapshot]
     arrays: list[LazyArray]
+    parameters: dict[str, Any]
+    heading: list[str]
 
 
 def open_layer(
-    inputs: str, grads: str, options: LayerOptions, groups: int, report: Report
+    opened: Sources, inputs: str, grads: str, options: LayerOptions, groups: int
 ) -> OpenLayer:
     geometry = Geometry.parse(options.kernel, options.stride, options.padding, options.dilation)
-    sources = [open_address(a, options.raw) for pair in pair_addresses(inputs, grads) for a in pair]
-    arrays = [source.single().array for source in sources]
+    snapshots = [opened.at(address) for pair in pair_addresses(inputs, grads) for address in pair]
+    arrays = [snapshot.single().array for snapshot in snapshots]
     batches = [
         pair_up(a, g, geometry, options.channel_axis)
         for a, g in zip(arrays[::2], arrays[1::2], strict=True)
     ]
     require_samples(arrays)
     layer = LayerSamples(batches, geometry, groups, options.bias)
-    report.parameters |= geometry._asdict()
-    report.parameters |= {"bias": options.bias, "channel_axis": options.channel_axis}
-    report.heading += [describe_input(inputs, arrays[::2]), describe_input(grads, arrays[1::2])]
+    parameters = geometry._asdict() | {"bias": options.bias, "channel_axis": options.channel_axis}
+    heading = [describe_input(inputs, arrays[::2]), describe_input(grads, arrays[1::2])]
     if isinstance(batches[0].inputs, Patches):
         settings = ", ".join(f"{key} {dims(value)}" for key, value in geometry._asdict().items())
-        report.heading.append(f"patches taken with {settings}")
-    return OpenLayer(layer, sources, arrays)
+        heading.append(f"patches taken with {settings}")
+    return OpenLayer(layer, snapshots, arrays, parameters, heading)
 
 
 def require_samples(arrays: Sequence[LazyArray]) -> None:

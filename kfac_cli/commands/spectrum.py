@@ -2,24 +2,35 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from kfac_cli.arrays import Floats
-from kfac_cli.choices import DampingMode
-from kfac_cli.commands.analysis import analyse_layers, analysis_job, succeeded
+from kfac_cli.choices import DampingMode, optional
+from kfac_cli.commands.measuring import (
+    measure_layers,
+    measuring,
+    run_each,
+    stated_modes,
+)
 from kfac_cli.commands.output import Output, Writer
-from kfac_cli.commands.selection import Selection, open_sources, require_factors
-from kfac_cli.core import spectrum as core
+from kfac_cli.commands.selection import (
+    Found,
+    Selection,
+    require_factors,
+)
+from kfac_cli.commands.sources import Source, Sources
 from kfac_cli.core.precision import narrow, result_type
+from kfac_cli.core.spectra import summary as core
 from kfac_cli.errors import InvalidParameterError, require_range
-from kfac_cli.io import atomic
-from kfac_cli.io.destination import require_writable, writing
-from kfac_cli.render import plot
-from kfac_cli.report import Column, Histogram, Report
+from kfac_cli.formats.writing import atomic, picture
+from kfac_cli.formats.writing.destination import require_writable, writing
+from kfac_cli.model.arrays import Floats
+from kfac_cli.model.result import Column, Histogram, Remark, Result, Row, Said, troubled
+from kfac_cli.spelling import option
 from kfac_cli.text import join, some
 from kfac_cli.workers import Workers
 
@@ -39,118 +50,137 @@ BINS = 36
 
 
 class _Spectrum(NamedTuple):
-    name: str
     dtype: str
-    curve: plot.Curve
+    curve: picture.Curve
     eigenvalues: Callable[[], Floats]
 
 
+Key = tuple[str, str]
+Spectra = tuple[dict[Key, Row], dict[Key, _Spectrum], list[Remark]]
+
+
 def spectrum(
-    texts: Sequence[str],
+    *sources: Source,
+    damping: float | None = None,
+    damping_mode: str | None = None,
+    layers: bool = False,
+    plot: str | None = None,
+    output: str | None = None,
+    force: bool = False,
+    dtype: str | None = None,
+    select: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    raw: bool = False,
+    precision: str | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+) -> Result:
+    """The rank, log-determinant and so on, from all the eigenvalues of each factor or layer."""
+    require_range("damping", damping, 0)
+    mode, workers = optional(DampingMode, "damping_mode", damping_mode), Workers(jobs, scheduler)
+    parameters: Row = {"damping": damping, "layers": layers, "precision": precision}
+    heading = [
+        f"eigenvalues of {'G (x) A' if layers else 'M'}; rank counts those above the noise floor"
+    ]
+    if plot is not None:
+        picture.require_format(plot)
+        require_writable(plot, force)
+    with Sources(raw) as opened:
+        snapshots, remarks = opened.many(sources)
+        found = require_factors(snapshots, Selection(select, exclude, raw, precision), layers)
+        keys = [(pair.a.entry.source, pair.name) for pair in found.layers]
+        keys = keys if layers else [factor.entry.key for factor in found.factors]
+        # Sources that use the same name are told apart by their place on the command line.
+        clash = max(Counter(name for _, name in keys).values(), default=0) > 1
+        places = {s.source: str(i) if clash else "" for i, s in enumerate(snapshots)}
+        names = {key: join(places[key[0]], key[1]) for key in keys}
+        saving = Output(output, force, dtype)
+        writer = (
+            Writer(saving, [*names.values()], snapshots) if output is not None and keys else None
+        )
+        if layers:
+            rows, spectra, errors = _of_layers(found, damping, mode, precision, workers)
+            modes = [mode or pair.a.block.mode for pair in found.layers]
+            parameters["damping_mode"], lines = stated_modes(modes, damping)
+            heading += lines
+        else:
+            rows, spectra, errors = _of_factors(found, damping, precision, workers)
+    remarks += [*found.remarks, *errors, *_remarks(rows)]
+    curves = [x.curve._replace(name=names[key]) for key, x in spectra.items()]
+    lacking = some(name for key, name in names.items() if key not in spectra)
+    if plot is not None and spectra:
+        with writing(plot), atomic.replacing(os.path.realpath(plot)) as stream:
+            picture.draw(stream, plot, curves, damping)
+        remarks.append(Said("note", f"wrote {plot}."))
+    if writer and lacking:
+        why = (
+            "no eigenvalues to save, so nothing was written. Leave such arrays out with "
+            f"{option('exclude')}."
+        )
+        remarks.append(Said("error", f"{lacking}: {why}"))
+    if plot is not None and not spectra and not troubled(remarks):
+        raise InvalidParameterError(f"{lacking}: no eigenvalues to draw in {plot}.")
+    table = [{"source": key[0], "name": key[1]} | row for key, row in rows.items()]
+    result = Result("spectrum", COLUMNS, parameters, table, remarks, heading)
+    if writer and not lacking:
+        saved = (
+            (names[k], narrow(x.eigenvalues(), dtype or x.dtype, k[1])) for k, x in spectra.items()
+        )
+        result = writer.stream(result, saved)
+    return replace(result, histograms=_histograms(curves)).delivered()
+
+
+def _of_layers(
+    found: Found,
     damping: float | None,
     mode: DampingMode | None,
-    layers: bool,
-    picture: str | None,
-    selection: Selection,
-    output: Output,
+    precision: str | None,
     workers: Workers,
-) -> Report:
-    require_range("--damping", damping, 0)
-    precision = selection.precision
-    report = Report(
-        "spectrum", COLUMNS, {"damping": damping, "layers": layers, "precision": precision}
+) -> Spectra:
+    measured, errors = measure_layers(
+        found, damping, mode, workers, precision=precision, complete=True
     )
-    if picture is not None:
-        plot.require_format(picture)
-        require_writable(picture, output.force)
-    sources = open_sources(texts, selection.raw, report)
-    found = require_factors(sources, selection, report, layers)
-    keys = (
-        [(p.a.source.text, p.name) for p in found.layers]
-        if layers
-        else [f.key for f in found.factors]
-    )
-    # Sources that use the same name are told apart by their place on the command line.
-    clash = max(Counter(name for _, name in keys).values(), default=0) > 1
-    places = {source.text: str(i) if clash else "" for i, source in enumerate(sources)}
-    names = {key: join(places[key[0]], key[1]) for key in keys}
-    writer = (
-        Writer(output, list(names.values()), sources, report) if output.target and keys else None
-    )
-    subject = "G (x) A" if layers else "M"
-    report.heading.append(f"eigenvalues of {subject}; rank counts those above the noise floor")
-
-    spectra: list[_Spectrum] = []
-    if layers:
-        for pair, layer, used in analyse_layers(
-            found, damping, mode, precision, workers, report, True
-        ):
-            key, (a, g) = (pair.a.source.text, pair.name), (side.eigenvalues for side in layer)
-            size = layer.a.profile.size * layer.g.profile.size
-            status = layer.damped(layer.shifts(damping or 0.0, used)).status
-            _add_row(report, key, size, core.summarise_layer(layer, damping, used), status)
-            if a is not None and g is not None:
-                curve = plot.Curve(names[key], core.layer_sketch(layer), size, layer.floor)
-                dtype = result_type(side.profile.dtype for side in layer)
-                spectra.append(
-                    _Spectrum(names[key], dtype, curve, partial(core.layer_eigenvalues, a, g))
-                )
-    else:
-        jobs = [analysis_job(factor, 0.0, precision, complete=True) for factor in found.factors]
-        for factor, analysis in succeeded(found.factors, workers.each(jobs), report):
-            profile, name = analysis.profile, names[factor.key]
-            status = analysis.damped(damping or 0.0).status
-            _add_row(report, factor.key, profile.size, core.summarise(analysis, damping), status)
-            if analysis.eigenvalues is not None:
-                curve = plot.Curve(name, core.resolved(analysis), profile.size, profile.floor)
-                dtype = result_type([profile.dtype])
-                spectra.append(_Spectrum(name, dtype, curve, analysis.eigenvalues.copy))
-
-    lacking = sorted(
-        set(names.values()) - {s.name for s in spectra}, key=list(names.values()).index
-    )
-    _remark(report)
-    report.histograms += _histograms([s.curve for s in spectra])
-    if picture is not None and spectra:
-        with writing(picture), atomic.replacing(os.path.realpath(picture)) as stream:
-            plot.draw(stream, picture, [s.curve for s in spectra], damping)
-        report.notes.append(f"wrote {picture}.")
-    if writer and lacking:
-        report.errors.append(
-            f"{some(lacking)}: no eigenvalues to save, so nothing was written. "
-            "Leave such arrays out with --exclude."
-        )
-    elif writer:
-        writer.stream(
-            writer.result(s.name, narrow(s.eigenvalues(), output.dtype or s.dtype, s.name))
-            for s in spectra
-        )
-    if picture is not None and not spectra and not report.errors:
-        raise InvalidParameterError(f"{some(lacking)}: no eigenvalues to draw in {picture}.")
-    return report
+    rows, spectra = {}, {}
+    for pair, layer, used in measured:
+        key, (a, g) = (pair.a.entry.source, pair.name), (side.eigenvalues for side in layer)
+        size = layer.a.profile.size * layer.g.profile.size
+        row = {"size": size, "status": layer.damped(layer.shifts(damping or 0.0, used)).status}
+        rows[key] = row | core.summarise_layer(layer, damping, used)._asdict()
+        if a is not None and g is not None:
+            curve = picture.Curve(pair.name, core.layer_sketch(layer), size, layer.floor)
+            dtype = result_type(side.profile.dtype for side in layer)
+            spectra[key] = _Spectrum(dtype, curve, partial(core.layer_eigenvalues, a, g))
+    return rows, spectra, errors
 
 
-def _add_row(
-    report: Report, key: tuple[str, str], size: int, summary: core.Summary, status: str
-) -> None:
-    row = {"source": key[0], "name": key[1], "size": size, "status": status}
-    report.rows.append(row | summary._asdict())
+def _of_factors(
+    found: Found, damping: float | None, precision: str | None, workers: Workers
+) -> Spectra:
+    jobs = {
+        f.entry: measuring(f.entry, 0, precision=precision, complete=True) for f in found.factors
+    }
+    (each, errors), rows, spectra = run_each(jobs, workers), {}, {}
+    for entry, x in each.items():
+        row = {"size": x.profile.size, "status": x.damped(damping or 0.0).status}
+        rows[entry.key] = row | core.summarise(x, damping)._asdict()
+        if x.eigenvalues is not None:
+            curve = picture.Curve(entry.name, core.resolved(x), x.profile.size, x.profile.floor)
+            spectra[entry.key] = _Spectrum(
+                result_type([x.profile.dtype]), curve, x.eigenvalues.copy
+            )
+    return rows, spectra, errors
 
 
-def _remark(report: Report) -> None:
-    bad = [row["name"] for row in report.rows if row["rank"] is None]
-    skew = [
-        row["name"] for row in report.rows if row["rank"] is not None and row["negative"] is None
-    ]
-    if bad:
-        report.warnings.append(f"{some(bad)}: non-finite (NaN or Inf), so no eigenvalues.")
-    if skew:
-        report.notes.append(
-            f"not symmetric, so only a rank, from singular values: {some(skew, 3)}."
-        )
+def _remarks(rows: dict[Key, Row]) -> Iterator[Remark]:
+    if bad := [key[1] for key, row in rows.items() if row["rank"] is None]:
+        yield Said("warning", f"{some(bad)}: non-finite (NaN or Inf), so no eigenvalues.")
+    if skew := [
+        k[1] for k, row in rows.items() if row["rank"] is not None and row["negative"] is None
+    ]:
+        yield Said("note", f"not symmetric, so only a rank, from singular values: {some(skew, 3)}.")
 
 
-def _histograms(curves: list[plot.Curve]) -> list[Histogram]:
+def _histograms(curves: list[picture.Curve]) -> list[Histogram]:
     low, high = core.decades([curve.values for curve in curves])
     histograms = []
     for curve in curves:

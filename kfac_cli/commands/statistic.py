@@ -1,12 +1,15 @@
 """`conv-stat` and `grouped`: the mean over samples of g a^T."""
 
+from dataclasses import replace
+
 from kfac_cli.choices import GroupLayout
 from kfac_cli.commands.output import Output, Writer
-from kfac_cli.commands.samples import LayerOptions, OpenLayer, open_layer
+from kfac_cli.commands.samples import LayerOptions, open_layer
+from kfac_cli.commands.sources import Sources
 from kfac_cli.core.precision import narrow
-from kfac_cli.core.statistics import arrange
+from kfac_cli.core.samples.statistics import arrange
 from kfac_cli.core.survey import frobenius
-from kfac_cli.report import Column, Report, Row
+from kfac_cli.model.result import Column, Result
 from kfac_cli.text import dims
 from kfac_cli.workers import Workers
 
@@ -28,14 +31,9 @@ GROUPED_COLUMNS = (
 
 def conv_stat(
     patches: str, grads: str, options: LayerOptions, output: Output, workers: Workers
-) -> Report:
-    report = Report("conv-stat", CONV_COLUMNS, heading=["grads^T @ patches / samples"])
-    opened = open_layer(patches, grads, options, 1, report)
-    row = _statistic(opened, GroupLayout.DENSE, output, workers, report)
-    report.rows.append(
-        row | {"in_channels": opened.layer.in_channels, "bias": opened.layer.has_bias}
-    )
-    return report
+) -> Result:
+    start = Result("conv-stat", CONV_COLUMNS, heading=["grads^T @ patches / samples"])
+    return _statistic(start, patches, grads, 1, GroupLayout.DENSE, options, output, workers)
 
 
 def grouped(
@@ -46,26 +44,41 @@ def grouped(
     options: LayerOptions,
     output: Output,
     workers: Workers,
-) -> Report:
-    report = Report("grouped", GROUPED_COLUMNS, {"groups": groups, "layout": layout})
-    report.heading.append(f"grads^T @ input / samples for each group, in the {layout} layout")
-    opened = open_layer(inputs, grads, options, groups, report)
-    report.rows.append(_statistic(opened, layout, output, workers, report) | {"groups": groups})
-    return report
+) -> Result:
+    heading = [f"grads^T @ input / samples for each group, in the {layout} layout"]
+    start = Result(
+        "grouped", GROUPED_COLUMNS, {"groups": groups, "layout": layout}, heading=heading
+    )
+    return _statistic(start, inputs, grads, groups, layout, options, output, workers)
 
 
 def _statistic(
-    opened: OpenLayer, layout: GroupLayout, output: Output, workers: Workers, report: Report
-) -> Row:
-    layer, writer = opened.layer, Writer(output, ["result"], opened.sources, report)
-    mean = workers.total(layer.cross_tasks()).terms[0] / layer.samples
-    result = narrow(arrange(mean, layout), output.result_type(opened.arrays))
-    report.parameters["samples"] = layer.samples
-    report.heading.append(f"result: {dims(result.shape)} {result.dtype}")
-    writer.save({"result": result})
-    return {
+    start: Result,
+    inputs: str,
+    grads: str,
+    groups: int,
+    layout: GroupLayout,
+    options: LayerOptions,
+    output: Output,
+    workers: Workers,
+) -> Result:
+    with Sources(options.raw) as opened:
+        layer, snapshots, arrays, given, heading = open_layer(
+            opened, inputs, grads, options, groups
+        )
+        writer = Writer(output, ["result"], snapshots)
+        mean = workers.total(layer.cross_tasks()).terms[0] / layer.samples
+    values = narrow(arrange(mean, layout), output.result_type(arrays))
+    row = {
         "samples": layer.samples,
-        "in_features": layer.groups * layer.group_in,
-        "out_features": layer.groups * layer.group_out,
+        "groups": groups,
+        "in_features": groups * layer.group_in,
+        "out_features": groups * layer.group_out,
+        "in_channels": layer.in_channels,
+        "bias": layer.has_bias,
         "frobenius": frobenius(mean),
     }
+    parameters = {**start.parameters, **given, "samples": layer.samples}
+    heading = [*start.heading, *heading, f"result: {dims(values.shape)} {values.dtype}"]
+    result = replace(start, parameters=parameters, rows=[row], heading=heading)
+    return writer.save(result, {"result": values})

@@ -12,8 +12,8 @@ from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
-from kfac_cli import arrays
-from kfac_cli.arrays import Floats, LazyArray, Shape
+from kfac_cli.model import arrays
+from kfac_cli.model.arrays import Floats, LazyArray, Shape
 
 
 class Mergeable(Protocol):

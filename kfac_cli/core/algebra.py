@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from kfac_cli.arrays import Floats, LazyArray
-from kfac_cli.core.profile import symmetrize_in_place
-from kfac_cli.core.survey import is_square, require_finite
+from kfac_cli.core.spectra.profile import symmetrize_in_place
+from kfac_cli.core.survey import require_finite
 from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, require_range
 from kfac_cli.limits import require_matrix, require_result
+from kfac_cli.model.arrays import Floats, LazyArray, is_square
+from kfac_cli.spelling import option
 from kfac_cli.text import dims
 
 
@@ -37,7 +38,7 @@ def kron(a: LazyArray, b: LazyArray) -> Floats:
 @np.errstate(all="ignore")
 def moving_average(current: LazyArray, new: LazyArray, decay: float) -> Floats:
     """decay * current + (1 - decay) * new."""
-    require_range("--decay", decay, 0, 1)
+    require_range("decay", decay, 0, 1)
     require_shape(new, new.shape == current.shape, f"{dims(current.shape)} like {current.label}")
     average, update = load_finite(current, copies=3), load_finite(new)
     average *= decay
@@ -64,12 +65,16 @@ def symmetric_part(matrix: LazyArray) -> Floats:
 def clamp(vector: LazyArray, low: float | None, high: float | None, dtype: str) -> Floats:
     """`vector` [n] held within [low, high], even after it is rounded to `dtype`."""
     if low is None and high is None:
-        raise InvalidParameterError("there is nothing to clamp to. Give --min, --max or both.")
-    require_range("--min", None if low == -np.inf else low)
-    require_range("--max", None if high == np.inf else high)
+        raise InvalidParameterError(
+            f"there is nothing to clamp to. Give {option('min')}, {option('max')} or both."
+        )
+    require_range("min", None if low == -np.inf else low)
+    require_range("max", None if high == np.inf else high)
     low, high = -np.inf if low is None else low, np.inf if high is None else high
     if low > high:
-        raise InvalidParameterError(f"--min {low:g} is above --max {high:g}. Swap them.")
+        raise InvalidParameterError(
+            f"{option('min', low)} is above {option('max', high)}. Swap them."
+        )
     require_shape(vector, vector.ndim == 1, "a 1-D vector (`kfac regularize` clamps a matrix)")
     return np.clip(load_finite(vector), *representable(low, high, dtype))
 
@@ -84,6 +89,7 @@ def representable(low: float, high: float, dtype: str) -> tuple[float, float]:
         most = np.nextafter(most, -np.inf)
     if least > most:
         raise InvalidParameterError(
-            f"no {dtype} number lies between {low!r} and {high!r}. Use --dtype float64."
+            f"no {dtype} number lies between {low!r} and {high!r}. Use "
+            f"{option('dtype', 'float64')}."
         )
     return float(least), float(most)

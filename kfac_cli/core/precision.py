@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kfac_cli.arrays import Array, Floats
 from kfac_cli.errors import InvalidParameterError
+from kfac_cli.model.arrays import Array, Floats
+from kfac_cli.spelling import option
 
 EPS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 RTOL = {"float64": 1e-7, "float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
@@ -57,6 +58,6 @@ def narrow(values: Floats, dtype: str, what: str = "the result") -> Array:
     if dtype == "float32" and peak and not 2.0**-126 <= peak <= float(np.finfo(dtype).max):
         raise InvalidParameterError(
             f"{what} {'overflows' if peak > 1 else 'underflows'} float32: its largest entry "
-            f"is {peak:.3g}. Use --dtype float64, or float64 inputs."
+            f"is {peak:.3g}. Use {option('dtype', 'float64')}."
         )
     return values.astype(dtype, copy=False)

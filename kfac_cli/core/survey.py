@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kfac_cli.arrays import Array, Box, LazyArray, Shape, boxes
 from kfac_cli.errors import InvalidParameterError
+from kfac_cli.model.arrays import Array, Box, LazyArray, Shape, boxes, is_square
 from kfac_cli.text import count
 
 TILE = 1024
@@ -84,11 +84,6 @@ class Survey:
     trace: float | None = None
     zero_rows: int | None = None
     asymmetry: float | None = None  # ||M - M^T||_F / ||M||_F, over a whole stack
-
-
-def is_square(shape: Shape) -> bool:
-    """Is this a [d, d] matrix or a [k, d, d] stack, with something in it?"""
-    return len(shape) in (2, 3) and shape[-1] == shape[-2] and 0 not in shape
 
 
 @np.errstate(all="ignore")

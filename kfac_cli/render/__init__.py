@@ -1,21 +1,21 @@
-"""Turns a Report into each output format. Names stay text in all of them."""
+"""Turns a Result into each output format. Names stay text in all of them."""
 
 from typing import TextIO
 
 from kfac_cli.choices import Format
-from kfac_cli.report import Report
+from kfac_cli.model.result import Result
 
 
-def render(report: Report, format: Format, field: str | None, stream: TextIO) -> None:
+def render(result: Result, format: Format, field: str | None, stream: TextIO) -> None:
     """Each renderer is imported only when it is used: Rich alone is a tenth of a short run."""
     if format is Format.TABLE and field is None:
         from kfac_cli.render.table import write_table
 
-        write_table(report, stream)
+        write_table(result, stream)
     elif format in (Format.JUNIT, Format.GITHUB) and field is None:
         from kfac_cli.render import ci
 
-        stream.write(ci.junit(report) if format is Format.JUNIT else ci.github(report))
+        stream.write(ci.junit(result) if format is Format.JUNIT else ci.github(result))
     else:
         from kfac_cli.render import data
 
@@ -24,4 +24,4 @@ def render(report: Report, format: Format, field: str | None, stream: TextIO) ->
             Format.CSV: data.as_csv,
             Format.MARKDOWN: data.as_markdown,
         }
-        stream.write(writers[format](report) if field is None else data.as_field(report, field))
+        stream.write(writers[format](result) if field is None else data.as_field(result, field))

@@ -3,34 +3,34 @@
 from collections import defaultdict
 from xml.etree import ElementTree
 
-from kfac_cli.report import Finding, Report
+from kfac_cli.model.result import Finding, Result
 from kfac_cli.text import plain
 
 
-def junit(report: Report) -> str:
+def junit(result: Result) -> str:
     """A test case for each array, and an `error` case for each thing that could not be read."""
     against = defaultdict[tuple[str, str], list[Finding]](list)
-    for finding in report.findings:
+    for finding in result.findings:
         for key in finding.arrays:
             against[key].append(finding)
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name="kfac check")
     failures = 0
-    for row in report.rows:
+    for row in result.rows:
         names = {"classname": plain(row["source"]), "name": plain(row["name"])}
         case = ElementTree.SubElement(suite, "testcase", names)
         findings = against[row["source"], row["name"]]
-        failing = [f for f in findings if f.severity == "error" or report.strict]
+        failing = [f for f in findings if f.severity == "error" or result.strict]
         if failing:
             failures += 1
             headline = {"type": failing[0].rule, "message": _line(failing[0])}
             ElementTree.SubElement(case, "failure", headline).text = "\n".join(map(_line, failing))
         if remarks := [_line(finding) for finding in findings if finding not in failing]:
             ElementTree.SubElement(case, "system-out").text = "\n".join(remarks)
-    for number, error in enumerate(report.errors, 1):
+    for number, error in enumerate(result.errors, 1):
         case = ElementTree.SubElement(suite, "testcase", classname="kfac", name=f"trouble {number}")
         ElementTree.SubElement(case, "error", message=plain(error))
-    totals = {"tests": len(suite), "failures": failures, "errors": len(report.errors)}
+    totals = {"tests": len(suite), "failures": failures, "errors": len(result.errors)}
     for element in (root, suite):
         element.attrib.update({key: str(value) for key, value in totals.items()})
     ElementTree.indent(root)
@@ -43,14 +43,14 @@ def _line(finding: Finding) -> str:
     return plain(f"{finding.severity} {finding.rule}: {finding.name}: {finding.message}")
 
 
-def github(report: Report) -> str:
+def github(result: Result) -> str:
     lines = []
-    for finding in report.findings:
-        level = "error" if report.strict else finding.severity
+    for finding in result.findings:
+        level = "error" if result.strict else finding.severity
         title = _property(f"kfac {finding.rule}: {finding.name}")
         message = _message(f"{finding.name}: {finding.message}")
         lines.append(f"::{level} file={_property(finding.source)},title={title}::{message}\n")
-    lines += [f"::error title=kfac::{_message(error)}\n" for error in report.errors]
+    lines += [f"::error title=kfac::{_message(error)}\n" for error in result.errors]
     return "".join(lines)
 
 

@@ -8,33 +8,35 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kfac_cli.report import Report
+from kfac_cli.model.result import Result
 from kfac_cli.text import plain
 
 SCHEMA = 1
 
 
-def as_json(report: Report) -> str:
+def as_json(result: Result) -> str:
+    return json.dumps(document(result), indent=2, allow_nan=False) + "\n"
+
+
+def document(result: Result) -> dict[str, Any]:
     findings = [
         {
             key: getattr(f, key)
             for key in ("rule", "severity", "source", "name", "message", "damping")
         }
-        for f in report.findings
+        for f in result.findings
     ]
-    document = {
+    whole = {
         "schema": SCHEMA,
-        "command": report.command,
-        "parameters": report.parameters,
-        "rows": [{column.key: row[column.key] for column in report.columns} for row in report.rows],
+        "command": result.command,
+        "parameters": dict(result.parameters),
+        "rows": result.rows,
         "findings": findings,
-        "layouts": [
-            dict(zip(("source", "layout", "action"), x, strict=True)) for x in report.layouts
-        ],
-        "summary": report.summary,
-        "errors": report.errors,
+        "layouts": [layout._asdict() for layout in result.layouts],
+        "summary": result.closing,
+        "errors": result.errors,
     }
-    return json.dumps(_strict(document), indent=2, allow_nan=False) + "\n"
+    return {key: _strict(value) for key, value in whole.items()}
 
 
 def _strict(value: Any) -> Any:
@@ -42,7 +44,8 @@ def _strict(value: Any) -> Any:
         return {key: _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_strict(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    spelt = isinstance(value, str) or (isinstance(value, float) and not math.isfinite(value))
+    return str(value) if spelt else value
 
 
 def _cell(value: Any) -> str:
@@ -50,15 +53,15 @@ def _cell(value: Any) -> str:
     return plain(value) if isinstance(value, str) else json.dumps(value)
 
 
-def as_field(report: Report, key: str) -> str:
-    return "".join(f"{_cell(row[key])}\n" for row in report.rows)
+def as_field(result: Result, key: str) -> str:
+    return "".join(f"{_cell(row[key])}\n" for row in result.rows)
 
 
-def as_csv(report: Report) -> str:
+def as_csv(result: Result) -> str:
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(column.key for column in report.columns)
-    writer.writerows([_csv_cell(row[c.key]) for c in report.columns] for row in report.rows)
+    writer.writerow(column.key for column in result.columns)
+    writer.writerows([_csv_cell(row[c.key]) for c in result.columns] for row in result.rows)
     return out.getvalue()
 
 
@@ -68,13 +71,13 @@ def _csv_cell(value: Any) -> str:
     return "" if value is None else _cell(value)
 
 
-def as_markdown(report: Report) -> str:
-    keys = [column.key for column in report.columns]
-    text = _markdown_table(keys, ([row[key] for key in keys] for row in report.rows))
-    if report.findings:
+def as_markdown(result: Result) -> str:
+    keys = [column.key for column in result.columns]
+    text = _markdown_table(keys, ([row[key] for key in keys] for row in result.rows))
+    if result.findings:
         keys = ["severity", "rule", "source", "name", "message"]
         text += "\n" + _markdown_table(
-            keys, ([getattr(f, k) for k in keys] for f in report.findings)
+            keys, ([getattr(f, k) for k in keys] for f in result.findings)
         )
     return text
 

@@ -1,18 +1,18 @@
 """The table of `check`: findings that share a rule and its advice are shown as one group."""
 
+from kfac_cli.model.result import Finding, Result
 from kfac_cli.render.page import STYLES, Page
-from kfac_cli.report import Finding, Report
 from kfac_cli.text import some
 
 # How many of a group's findings are shown with their evidence.
 DETAILED = {"error": 8, "warning": 3}
 
 
-def write_findings(page: Page, report: Report) -> None:
+def write_findings(page: Page, result: Result) -> None:
     groups: dict[tuple[str, str, str], list[Finding]] = {}
-    for finding in report.findings:
+    for finding in result.findings:
         groups.setdefault((finding.severity, finding.rule, finding.advice), []).append(finding)
-    several = len({row["source"] for row in report.rows}) > 1
+    several = len({row["source"] for row in result.rows}) > 1
 
     def name(finding: Finding) -> str:
         return f"{finding.source}:{finding.name}" if several else finding.name

@@ -67,4 +67,4 @@ def show(value: Any) -> str:
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value + 0.0:.4g}"
-    return dims(value) if isinstance(value, tuple) else plain(str(value))
+    return dims(value) if isinstance(value, list) else plain(str(value))

@@ -1,5 +1,6 @@
 """The default output: a heading, the rows, small results, and a summary."""
 
+import io
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TextIO
@@ -9,48 +10,55 @@ from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
+from kfac_cli.model.result import Column, Histogram, Result, Row
 from kfac_cli.render.findings import write_findings
 from kfac_cli.render.page import STYLES, Page, show
-from kfac_cli.report import Column, Histogram, Report, Row
 from kfac_cli.text import plain
 
 GAP = 2
 
 
-def write_table(report: Report, stream: TextIO) -> None:
+def as_text(result: Result) -> str:
+    """The table, with the warnings and errors that the command puts on standard error."""
+    write_table(result, text := io.StringIO())
+    said = (f"{kind}: {plain(x)}\n" for kind in ("warning", "error") for x in result.said(kind))
+    return (text.getvalue() + "".join(said)).rstrip()
+
+
+def write_table(result: Result, stream: TextIO) -> None:
     page = Page(stream)
-    for i, line in enumerate(report.heading):
-        page.paragraph(line, "dim" if i or report.verdicts else "bold", hang="  ")
-    for line in report.layout_lines:
+    for i, line in enumerate(result.heading):
+        page.paragraph(line, "dim" if i or result.verdicts else "bold", hang="  ")
+    for line in map(str, result.layouts):
         page.paragraph(line, "dim", hang="  ")
-    if report.verdicts:
-        write_findings(page, report)
+    if result.verdicts:
+        write_findings(page, result)
     else:
-        _write_rows(page, report)
-    for name, values in report.values.items():
+        _write_rows(page, result)
+    for name, values in result.values.items():
         _write_values(page, name, values)
-    if report.histograms:
-        _write_histograms(page, report.histograms)
-    if report.summary:
+    if result.histograms:
+        _write_histograms(page, result.histograms)
+    if result.closing:
         page.line()
-    for line in report.summary[:-1]:
+    for line in result.closing[:-1]:
         page.paragraph(line)
-    for line in report.summary[-1:]:
-        page.paragraph(line, "bold red" if report.exit_code else "")
+    for line in result.closing[-1:]:
+        page.paragraph(line, "" if result.passed else "bold red")
 
 
-def _write_rows(page: Page, report: Report) -> None:
-    columns = [c for c in report.columns if c.title and c.key != "source"]
-    columns = [c for c in columns if any(row[c.key] is not None for row in report.rows)]
-    sections = [list(g) for _, g in itertools.groupby(report.rows, lambda row: row.get("source"))]
+def _write_rows(page: Page, result: Result) -> None:
+    columns = [c for c in result.columns if c.title and c.key != "source"]
+    columns = [c for c in columns if any(row[c.key] is not None for row in result.rows)]
+    sections = [list(g) for _, g in itertools.groupby(result.rows, lambda row: row.get("source"))]
     # One table serves many files that each hold one array.
-    if len(sections) > 1 and len(sections) == len(report.rows):
-        sections = [[row | {"name": _located(row)} for row in report.rows]]
+    if len(sections) > 1 and len(sections) == len(result.rows):
+        sections = [[row | {"name": _located(row)} for row in result.rows]]
     for rows in sections:
         page.line()
         if len(sections) > 1:
             page.line((rows[0]["source"], "bold"))
-        if len(report.rows) == 1:
+        if len(result.rows) == 1:
             _write_record(page, columns, rows[0])
         else:
             _write_grid(page, columns, rows)
@@ -126,9 +134,7 @@ def _strip(column: Column, rows: Sequence[Row], stacked: bool) -> _Strip:
     title = column.title.replace(" ", "\n", 1) if stacked else column.title
     cells = [Text(show(row[column.key]), _style(column, row)) for row in rows]
     width = max(*map(len, title.split("\n")), *(cell.cell_len for cell in cells))
-    return _Strip(
-        title, cells, width, any(isinstance(row[column.key], str | tuple) for row in rows)
-    )
+    return _Strip(title, cells, width, any(isinstance(row[column.key], str | list) for row in rows))
 
 
 def _write_values(page: Page, name: str, values: list[list[float]]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kfac_cli.report import Finding
+from kfac_cli.model.result import Finding
 from kfac_cli.rules.cases import Case, FactorCase, Rule
 from kfac_cli.rules.curvature import Flat, Indefinite, MaxCondition, NotInvertible, Singular
 from kfac_cli.rules.values import Asymmetric, LowPrecision, NonFinite, Zero

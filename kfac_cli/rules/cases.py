@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kfac_cli.choices import DampingMode
-from kfac_cli.core.conditioning import Analysis, Conditioning
-from kfac_cli.core.damping import Layer, Shifts
+from kfac_cli.core.spectra.damping import Layer, Shifts
+from kfac_cli.core.spectra.measurements import Conditioning, Measurements
 from kfac_cli.core.survey import BadValues
-from kfac_cli.report import Severity
+from kfac_cli.model.result import Severity
 from kfac_cli.rules.settings import Settings
 
 
@@ -30,11 +30,12 @@ class ArrayCase(Case):
 
     dtype: str
     bad: BadValues
+    quiet: bool  # it gets a row only if it fails
 
 
 @dataclass
 class FactorCase(Case):
-    analysis: Analysis
+    measured: Measurements
     weight: bool
     stacked: bool
     # Under pi and exact damping, what is inverted is the layer and not each factor.
@@ -42,7 +43,7 @@ class FactorCase(Case):
 
     @property
     def damped(self) -> Conditioning:
-        return self.analysis.damped(self.settings.damping or 0.0)
+        return self.measured.damped(self.settings.damping or 0.0)
 
 
 @dataclass
@@ -67,7 +68,7 @@ class LayerCase(Case):
 
     @property
     def layer(self) -> Layer:
-        return Layer(self.a.analysis, self.g.analysis)
+        return Layer(self.a.measured, self.g.measured)
 
     @property
     def damped(self) -> Conditioning:

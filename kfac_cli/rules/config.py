@@ -1,15 +1,17 @@
 """`[tool.kfac]` in a TOML file, and how it combines with the flags."""
 
+import os
 import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kfac_cli.choices import DampingMode, FloatType, Format, choose
+from kfac_cli.choices import DampingMode, FloatType, Format, choose, optional
 from kfac_cli.errors import InvalidParameterError, require_range
 from kfac_cli.rules import RULES
 from kfac_cli.rules.settings import Settings
+from kfac_cli.spelling import as_flags, option
 from kfac_cli.text import matches, nearest
 
 # Each key with what it must hold. Those of PER_ARRAY may also stand in an override.
@@ -36,8 +38,7 @@ PER_RUN = {
 
 
 class Config(NamedTuple):
-    flags: Settings
-    strict: bool = False
+    flags: Settings = Settings()
     path: str | None = None
     base: Settings = Settings()
     overrides: Sequence[tuple[list[str], Settings]] = ()
@@ -54,24 +55,24 @@ class Config(NamedTuple):
     def unused(self, names: Sequence[str]) -> list[str]:
         return [glob for globs, _ in self.overrides for glob in globs if not matches([glob], names)]
 
-    def option(self, key: str) -> Any:
-        return (self.options or {}).get(key)
+    def choose(self, key: str, given: Any = None) -> Any:
+        """What the caller has `given`, or else the file's value."""
+        return (self.options or {}).get(key) if given is None else given
 
 
-def load_config(path: str | None, flags: Settings, strict: bool | None) -> Config:
-    _validate(flags, "--")
-    if path is None:
-        return Config(flags, bool(strict))
+def load_config(given: "str | os.PathLike[str] | Config | None") -> Config:
+    if given is None or isinstance(given, Config):
+        return given or Config()
+    path = os.fspath(given)
     try:
         table = _table(path)
         options = _typed(table, PER_ARRAY | PER_RUN, "[tool.kfac]")
         if "format" in options:
             options["format"] = choose(Format, "format", options["format"])
         overrides = [_override(override) for override in options.get("overrides", [])]
-        strict = options.get("strict", False) if strict is None else strict
-        return Config(flags, strict, path, _settings(options), overrides, options)
+        return Config(Settings(), path, _settings(options), overrides, options)
     except InvalidParameterError as error:
-        raise InvalidParameterError(f"{path}: {error}") from error
+        raise InvalidParameterError(f"{path}: {as_flags(error.text, dashes='')}") from error
 
 
 def _table(path: str) -> dict[str, Any]:
@@ -79,7 +80,7 @@ def _table(path: str) -> dict[str, Any]:
         text = Path(path).read_text(encoding="utf-8-sig")
         document = tomllib.loads(text)
     except OSError as error:
-        raise InvalidParameterError(f"cannot read --config: {error.strerror}.") from error
+        raise InvalidParameterError(f"cannot read the config: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise InvalidParameterError("it is not UTF-8 text. Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
@@ -123,23 +124,19 @@ def _fits(value: Any, key: str, kind: str) -> bool:
 
 
 def _settings(options: dict[str, Any]) -> Settings:
-    mode, precision = options.get("damping-mode"), options.get("precision")
-    settings = Settings(
-        options.get("damping"),
-        None if mode is None else choose(DampingMode, "damping-mode", mode),
-        options.get("max-condition"),
-        None if precision is None else choose(FloatType, "precision", precision),
-        tuple(options.get("ignore", ())),
-    )
-    _validate(settings, "")
-    return settings
+    keys = ("damping", "damping-mode", "max-condition", "precision")
+    return checked_settings(*map(options.get, keys), ignore=options.get("ignore", ()))
 
 
-def _validate(settings: Settings, dashes: str) -> None:
-    require_range(f"{dashes}damping", settings.damping, 0)
-    require_range(f"{dashes}max-condition", settings.max_condition, 1)
+def checked_settings(*given: Any, ignore: Sequence[str]) -> Settings:
+    """From the damping, its mode, the limit and the precision, each of which may be None."""
+    damping, mode, limit, precision = given
+    require_range("damping", damping, 0)
+    require_range("max_condition", limit, 1)
     known = [rule.name for rule in RULES]
-    for name in settings.ignore:
+    for name in ignore:
         if name not in known:
             hint = nearest(name, known, 1) or f" The rules are {', '.join(known)}."
-            raise InvalidParameterError(f"{dashes}ignore names an unknown rule, {name}.{hint}")
+            raise InvalidParameterError(f"{option('ignore')} names an unknown rule, {name}.{hint}")
+    mode = optional(DampingMode, "damping_mode", mode)
+    return Settings(damping, mode, limit, optional(FloatType, "precision", precision), (*ignore,))

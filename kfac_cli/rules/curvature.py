@@ -3,10 +3,11 @@
 import math
 
 from kfac_cli.choices import DampingMode
-from kfac_cli.core.conditioning import Status
-from kfac_cli.core.damping import working_damping
 from kfac_cli.core.precision import EPS, HALF
+from kfac_cli.core.spectra.damping import working_damping
+from kfac_cli.core.spectra.measurements import Status
 from kfac_cli.rules.cases import Case, FactorCase, Hit, LayerCase, Rule
+from kfac_cli.spelling import option
 from kfac_cli.text import count, some
 
 FLAT = 1.1
@@ -27,7 +28,7 @@ class Indefinite(Rule):
     def test(self, case: Case) -> Hit | None:
         if not isinstance(case, FactorCase):
             return None
-        found, profile = case.analysis.damped(), case.analysis.profile
+        found, profile = case.measured.damped(), case.measured.profile
         if found.status is not Status.INDEFINITE or found.low is None:
             return None
         evidence = (
@@ -36,7 +37,9 @@ class Indefinite(Rule):
         )
         if profile.precision not in HALF and -found.low < 2 * EPS["bfloat16"] * profile.frobenius:
             cause = "It may have been summed in a narrower type and widened before saving."
-            return Hit(evidence, cause, f"If so, name that type with --precision. {self.remedy}")
+            return Hit(
+                evidence, cause, f"If so, name that type with {option('precision')}. {self.remedy}"
+            )
         return Hit(evidence, "A sum of outer products has no negative eigenvalue.")
 
 
@@ -55,10 +58,11 @@ class NotInvertible(Rule):
         if isinstance(subject, LayerCase):
             works, how = subject.layer.working_damping(case.settings.mode), case.settings.mode
         else:
-            works, how = working_damping(subject.analysis), DampingMode.FACTOR
+            works, how = working_damping(subject.measured), DampingMode.FACTOR
         return Hit(
             f"at damping {damping:g} the smallest eigenvalue is {found.low:.3g}; "
-            f"--damping {works:g} works" + ("" if how is DampingMode.FACTOR else f" in {how} mode"),
+            f"{option('damping', works)} works"
+            + ("" if how is DampingMode.FACTOR else f" in {how} mode"),
             "The damping does not lift it to positive definite, so its inverse fails or explodes.",
             damping=works,
         )
@@ -84,12 +88,15 @@ class MaxCondition(Rule):
 class Singular(Rule):
     name = "singular"
     severity = "warning"
-    remedy = "Damping is the usual answer: give --damping to check the value that you train with."
+    remedy = (
+        f"Damping is the usual answer: give {option('damping')} to check the value that you train "
+        "with."
+    )
 
     def test(self, case: Case) -> Hit | None:
         if not isinstance(case, FactorCase) or case.settings.damping is not None:
             return None
-        found, profile = case.damped, case.analysis.profile
+        found, profile = case.damped, case.measured.profile
         # An all-zero factor has a rule of its own.
         empty = not profile.frobenius and not case.stacked and "zero" not in case.settings.ignore
         if (

@@ -1,8 +1,9 @@
 """Rules on the stored values, which need no eigenvalues."""
 
 from kfac_cli.core.precision import EPS, HALF, symmetry_tolerance
-from kfac_cli.core.profile import WEIGHT_ASYMMETRY
+from kfac_cli.core.spectra.profile import WEIGHT_ASYMMETRY
 from kfac_cli.rules.cases import ArrayCase, Case, FactorCase, Hit, Rule, StackCase
+from kfac_cli.spelling import option
 from kfac_cli.text import dims
 
 
@@ -14,7 +15,7 @@ class NonFinite(Rule):
 
     def test(self, case: Case) -> Hit | None:
         if isinstance(case, FactorCase):
-            bad, dtype = case.analysis.profile.bad, case.analysis.profile.precision
+            bad, dtype = case.measured.profile.bad, case.measured.profile.precision
         elif isinstance(case, ArrayCase):
             bad, dtype = case.bad, case.dtype
         else:
@@ -36,7 +37,7 @@ class Asymmetric(Rule):
     def test(self, case: Case) -> Hit | None:
         if not isinstance(case, FactorCase):
             return None
-        profile = case.analysis.profile
+        profile = case.measured.profile
         if profile.bad.total or profile.symmetric:
             return None
         evidence = f"||M - M^T|| / ||M|| is {profile.asymmetry:.3g}"
@@ -44,12 +45,19 @@ class Asymmetric(Rule):
             evidence = f"it is {dims(profile.shape)}, not square"
         if case.weight:
             cause = "Such an array is probably a weight and not a factor, so it gets no other rule."
-            return Hit(evidence, cause, "--select or --exclude leaves it out.", "warning")
+            return Hit(
+                evidence,
+                cause,
+                f"{option('select')} or {option('exclude')} leaves it out.",
+                "warning",
+            )
         tolerance = symmetry_tolerance(profile.size, profile.precision)
         evidence += f", and {profile.precision} rounding explains {tolerance:.2g}"
         if profile.asymmetry <= 2 * EPS["bfloat16"]:
             cause = "It may have been summed in a narrower type and widened before saving."
-            return Hit(evidence, cause, f"If so, name that type with --precision. {self.remedy}")
+            return Hit(
+                evidence, cause, f"If so, name that type with {option('precision')}. {self.remedy}"
+            )
         if profile.asymmetry > WEIGHT_ASYMMETRY:
             return Hit(evidence, "It may be one triangle, eigenvectors, a weight or a gradient.")
         return Hit(evidence, "Its two sides may come from different samples or steps.")
@@ -63,9 +71,9 @@ class Zero(Rule):
     def test(self, case: Case) -> Hit | None:
         # One empty member of a stack is only a dead channel.
         if isinstance(case, FactorCase) and not case.stacked:
-            profiles = [case.analysis.profile]
+            profiles = [case.measured.profile]
         elif isinstance(case, StackCase):
-            profiles = [member.analysis.profile for member in case.members]
+            profiles = [member.measured.profile for member in case.members]
         else:
             return None
         if any(profile.frobenius for profile in profiles):
@@ -80,9 +88,9 @@ class LowPrecision(Rule):
     remedy = "Accumulate and store the factors in float32."
 
     def test(self, case: Case) -> Hit | None:
-        if not isinstance(case, FactorCase) or case.analysis.profile.precision not in HALF:
+        if not isinstance(case, FactorCase) or case.measured.profile.precision not in HALF:
             return None
-        profile = case.analysis.profile
+        profile = case.measured.profile
         evidence = f"stored in {profile.precision}"
         if profile.mean_eigenvalue > 0:
             evidence += (

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from kfac_cli.core.accumulate import Range, Total, merged
-from kfac_cli.core.conditioning import WIDE
+from kfac_cli.core.solvers.dense import WIDE
 from kfac_cli.errors import KfacError, LimitError
-from kfac_cli.machine import cpu_allowance, free_memory
+from kfac_cli.machine import OWN_PROCESS, cpu_allowance, free_memory
 from kfac_cli.progress import track
+from kfac_cli.spelling import option
 from kfac_cli.workers import local
 
 T = TypeVar("T")
@@ -36,7 +37,7 @@ class Job(Generic[T]):
         except KfacError as error:
             return error
         except MemoryError:
-            return LimitError(f"{self.label}: there is not enough memory. Try --jobs 1.")
+            return LimitError(f"{self.label}: there is not enough memory. Try {option('jobs', 1)}.")
 
 
 class Workers(NamedTuple):
@@ -74,17 +75,17 @@ class Workers(NamedTuple):
 
     def _locally(self, jobs: list[Job[T]]) -> Iterator[T | KfacError]:
         cpus, work = self.jobs or cpu_allowance(), sum(job.width**3 for job in jobs)
-        alone = 0
+        alone, spawning = 0, cpus > 1 and OWN_PROCESS.get()
         for job in jobs:
             # A job that is most of what is left, or too large to share memory, gets every core.
-            shared = cpus > 1 and work > PROCESS_WORK and job.width**3 <= work / 2
+            shared = spawning and work > PROCESS_WORK and job.width**3 <= work / 2
             if job.width < WIDE or (shared and _fitting(job) > 1):
                 break
             with local.blas_threads(cpus):
                 yield job()
             work, alone = work - job.width**3, alone + 1
         rest = jobs[alone:]
-        if rest and cpus > 1 and work > PROCESS_WORK:
+        if rest and spawning and work > PROCESS_WORK:
             yield from local.in_processes(rest, max(1, min(cpus, len(rest), _fitting(rest[0]))))
         elif rest and rest[0].width > TINY:
             with local.blas_threads(1):

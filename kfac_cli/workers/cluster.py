@@ -1,7 +1,6 @@
 """Sends tasks to a Dask cluster. Workers read the files themselves; only results come back."""
 
 import logging
-import pickle
 import socket
 import time
 import warnings
@@ -10,6 +9,8 @@ from typing import Any, TypeVar, cast
 
 from kfac_cli import __version__
 from kfac_cli.errors import KfacError, WorkerError
+from kfac_cli.spelling import option
+from kfac_cli.workers import parcel
 from kfac_cli.workers.local import in_order
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ def run(address: str, tasks: Sequence[Callable[[], T]], bulky: bool) -> Iterator
     with _connect(address) as client:
         # Pickled here, because Dask would look inside tuples for tasks of its own.
         futures = (
-            client.submit(_on_worker, pickle.dumps(task), __version__, pure=False, priority=-i)
+            client.submit(_on_worker, parcel.pack(task), __version__, pure=False, priority=-i)
             for i, task in enumerate(tasks)
         )
         try:
@@ -43,15 +44,17 @@ def _connect(address: str) -> Any:
     try:
         import distributed
     except ImportError:
-        raise WorkerError("--scheduler needs Dask. Install kfac-cli with the extra dask.") from None
+        raise WorkerError(
+            f"{option('scheduler')} needs Dask. Install kfac-cli with the extra dask."
+        ) from None
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"):
             return distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except Exception as error:
         raise WorkerError(
-            f"the scheduler at {address} is unreachable ({error}). Check --scheduler, which "
-            "looks like tcp://HOST:8786, and that `dask scheduler` is running there."
+            f"the scheduler at {address} is unreachable ({error}). Check {option('scheduler')}, "
+            "which looks like tcp://HOST:8786, and that `dask scheduler` is running there."
         ) from error
 
 
@@ -78,7 +81,7 @@ def _on_worker(task: bytes, version: str) -> Any:
     if version != __version__:
         raise WorkerError(f"the worker on {host} has kfac-cli {__version__}. Install {version}.")
     try:
-        result = pickle.loads(task)()
+        result = parcel.run(task)
     except KfacError as error:
         raise _explained(error, host) from None
     return _explained(result, host) if isinstance(result, KfacError) else result
@@ -88,6 +91,6 @@ def _explained(error: KfacError, host: str) -> KfacError:
     if not isinstance(error.__cause__, FileNotFoundError | PermissionError | NotADirectoryError):
         return error
     return WorkerError(
-        f"the worker on {host} cannot see the file. {error} Workers read the files themselves, "
-        "so it must be on a shared file system, at the same path."
+        f"the worker on {host} cannot see the file. {error.text} Workers read the files "
+        "themselves, so it must be on a shared file system, at the same path."
     )

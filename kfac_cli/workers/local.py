@@ -1,12 +1,16 @@
 """Threads and processes on this machine, and the number of threads that BLAS may use."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from kfac_cli.errors import WorkerError
+from kfac_cli.machine import OWN_PROCESS
+from kfac_cli.spelling import option
+from kfac_cli.workers import parcel
 
 T = TypeVar("T")
 Ticket = TypeVar("Ticket")
@@ -14,24 +18,35 @@ Ticket = TypeVar("Ticket")
 BLAS_VARIABLES = "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"
 
 
+_limiting = threading.Lock()
+
+
 @contextmanager
 def blas_threads(threads: int) -> Iterator[None]:
-    """Hold BLAS to `threads`: the libraries loaded now, those loaded later, and new processes'."""
-    from threadpoolctl import threadpool_limits
+    """Hold BLAS to at most `threads`. A lower limit that the user has set stands."""
+    from threadpoolctl import ThreadpoolController
 
-    before = {name: os.environ.get(name, "") for name in BLAS_VARIABLES}
-    # A lower limit that the user has set stands.
-    threads = min([threads, *(int(v) for v in before.values() if v.isdecimal() and int(v))])
-    os.environ.update(dict.fromkeys(BLAS_VARIABLES, str(threads)))
-    try:
-        with threadpool_limits(threads, user_api="blas"):
-            yield
-    finally:
-        for name, value in before.items():
-            if value:
-                os.environ[name] = value
-            else:
-                del os.environ[name]
+    # The limit is the whole process's, so of two calls at once only the first may set it.
+    if not _limiting.acquire(blocking=False):
+        yield
+        return
+    with ExitStack() as stack:
+        stack.callback(_limiting.release)
+        blas = ThreadpoolController().select(user_api="blas")
+        threads = min([threads, *(library["num_threads"] for library in blas.info())])
+        stack.enter_context(blas.limit(limits=threads))
+        # For SciPy's BLAS, which may load later, and for new processes.
+        for name in BLAS_VARIABLES if OWN_PROCESS.get() else ():
+            stack.callback(_restore, name, os.environ.get(name))
+            os.environ[name] = str(threads)
+        yield
+
+
+def _restore(name: str, value: str | None) -> None:
+    if value is None:
+        del os.environ[name]
+    else:
+        os.environ[name] = value
 
 
 def in_order(tickets: Iterable[Ticket], collect: Callable[[Ticket], T], ahead: int) -> Iterator[T]:
@@ -63,14 +78,15 @@ def in_processes(tasks: Sequence[Callable[[], T]], processes: int) -> Iterator[T
     context = multiprocessing.get_context("spawn")
     with blas_threads(1), ProcessPoolExecutor(processes, context, _follow_parent) as pool:
         try:
-            for future in [pool.submit(task) for task in tasks]:
+            for future in [pool.submit(parcel.run, parcel.pack(task)) for task in tasks]:
                 yield future.result()
         except BaseException as error:
             for child in multiprocessing.active_children():
                 child.kill()
             if isinstance(error, BrokenProcessPool):
                 raise WorkerError(
-                    "a worker process was killed, most likely for lack of memory. Try --jobs 1."
+                    "a worker process was killed, most likely for lack of memory. "
+                    f"Try {option('jobs', 1)}."
                 ) from error
             raise
 
@@ -79,7 +95,6 @@ def _follow_parent() -> None:
     """Leave Ctrl-C to the parent, and end when it does, even if it is killed."""
     import multiprocessing
     import signal
-    import threading
 
     def wait() -> None:
         if parent := multiprocessing.parent_process():

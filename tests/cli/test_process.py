@@ -43,7 +43,7 @@ def test_usage_errors_exit_2(kfac, line, word):
 
 @pytest.mark.parametrize("error", [EOFError, KeyError, MemoryError, BrokenPipeError])
 def test_a_crash_is_not_a_failed_gate(kfac, error, monkeypatch):
-    def crash(*_):
+    def crash(*_, **__):
         raise error
 
     monkeypatch.setattr(condition, "condition", crash)
@@ -88,6 +88,7 @@ def test_a_closed_pipe_keeps_the_verdict(kfac, flags, code):
 def test_progress_shows_on_a_terminal_only():
     script = (
         "import time; from kfac_cli import progress; progress.DELAY_SECONDS = 0;"
+        "progress.OWN_PROCESS.set(True);"
         "[time.sleep(0.2) for _ in progress.track(range(5), 5, 'Counting')]"
     )
     command, (screen, terminal) = [sys.executable, "-c", script], pty.openpty()

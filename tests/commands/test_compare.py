@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kfac_cli import arrays
+from kfac_cli.model import arrays
 from tests.support import DATA, gram, noise, save, save_h5
 
 M = noise(5, 5)

@@ -3,9 +3,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kfac_cli as k
-from kfac_cli.arrays import InMemory
-from kfac_cli.core import conditioning
-from kfac_cli.core.regularization import Bounds, regularize
+from kfac_cli.core.solvers import dense
+from kfac_cli.core.spectra.regularization import Bounds, regularize
+from kfac_cli.model.arrays import InMemory
 from tests.support import gram, noise, with_spectrum
 
 
@@ -44,7 +44,7 @@ def test_clamping_twice_equals_clamping_once(seed, dtype):
     ids=str,
 )
 def test_bounds_hold_after_rounding(bounds, dtype, wide, monkeypatch):
-    monkeypatch.setattr(conditioning, "WIDE", wide)
+    monkeypatch.setattr(dense, "WIDE", wide)
     for seed in range(4):
         matrix = gram(40, 25, seed, dtype)
         written = regularize(InMemory(matrix), bounds, 0, dtype).matrix
@@ -67,7 +67,7 @@ def test_bounds_hold_after_rounding(bounds, dtype, wide, monkeypatch):
 )
 def test_a_few_low_eigenvalues_need_no_full_decomposition(lowest, monkeypatch):
     matrix = with_spectrum(np.concatenate([lowest, np.logspace(-2.5, 0, 1600 - len(lowest))]))
-    monkeypatch.delattr(conditioning, "eigenpairs")
+    monkeypatch.delattr(dense, "eigenpairs")
     assert_allclose(
         k.eigenvalue_regularization(matrix, 1e-3), clamp_densely(matrix, 1e-3), atol=1e-11
     )

@@ -3,8 +3,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kfac_cli as k
-from kfac_cli import arrays
-from kfac_cli.core import lags, statistics
+from kfac_cli.core.samples import lags, statistics
+from kfac_cli.model import arrays
 from tests.support import loop_patches, noise
 
 

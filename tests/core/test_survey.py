@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from kfac_cli import arrays
-from kfac_cli.arrays import InMemory
 from kfac_cli.core import survey as module
+from kfac_cli.model import arrays
+from kfac_cli.model.arrays import InMemory
 from tests.support import noise
 
 

@@ -1,13 +1,15 @@
 import os
 import socket
+from contextvars import ContextVar
 from functools import partial
 
 import numpy as np
 import pytest
 
-from kfac_cli import arrays, machine, workers
+from kfac_cli import machine, workers
+from kfac_cli.commands.sources import Sources
 from kfac_cli.errors import WorkerError
-from kfac_cli.io.source import open_source
+from kfac_cli.model import arrays
 from kfac_cli.workers import Job, Workers
 from kfac_cli.workers import cluster as remote
 from tests.support import DATA, gram, noise, save, save_h5
@@ -25,8 +27,10 @@ def test_processes_do_not_change_a_result(kfac, monkeypatch):
     alone = kfac("condition f.h5 --json --jobs 1").rows
     monkeypatch.setattr(workers, "PROCESS_WORK", 0)
     assert kfac("condition f.h5 --json --jobs 2").rows == alone
+    assert Workers(2).each([Job(os.getpid, "", 1)] * 2) == [os.getpid()] * 2
+    monkeypatch.setattr(workers, "OWN_PROCESS", ContextVar("own", default=True))
     assert os.getpid() not in Workers(2).each([Job(os.getpid, "", 1)] * 2)
-    with pytest.raises(WorkerError, match="--jobs 1"):
+    with pytest.raises(WorkerError, match="jobs=1"):
         Workers(2).each([Job(partial(os._exit, 9), "", 1)] * 2)
 
 
@@ -55,7 +59,7 @@ def test_a_cluster_gives_the_local_rows(kfac, cluster, monkeypatch):
 
 def test_a_run_outlives_a_lost_worker(kfac, cluster, tmp_path):
     save(m=np.diag([1.0, 4]))
-    array = open_source("m.npy").single().array
+    array = Sources().one("m.npy").single().array
     # The first worker to take this job dies. Sent as text, as a worker cannot import this file.
     code = (
         "(os.path.exists(mark) or (os.mkdir(mark), os._exit(1))) and float(array.read().sum())"

@@ -1,0 +1,116 @@
+"""Damping of a layer G (x) A, worked out from its two factors. The product is never formed."""
+
+import math
+from typing import NamedTuple
+
+from kfac_cli.choices import DampingMode
+from kfac_cli.core.precision import RESOLUTION
+from kfac_cli.core.spectra.measurements import Conditioning, Measurements, Status
+
+FORMULAS = {
+    DampingMode.FACTOR: "(G + L I) (x) (A + L I)",
+    DampingMode.PI: "(G + sqrt(L)/pi I) (x) (A + pi sqrt(L) I)",
+    DampingMode.EXACT: "G (x) A + L I",
+}
+# Offered for an all-zero factor, which any damping makes invertible.
+TOKEN_DAMPING = 1e-8
+
+
+class Shifts(NamedTuple):
+    """What is added to the eigenvalues of A, of G, and of their product."""
+
+    a: float = 0.0
+    g: float = 0.0
+    product: float = 0.0
+
+
+def balance(mean_a: float, mean_g: float) -> float:
+    """pi = sqrt(mean diag A / mean diag G), or 1 when either mean is not positive."""
+    return math.sqrt(mean_a) / math.sqrt(mean_g) if mean_a > 0 and mean_g > 0 else 1.0
+
+
+def split(damping: float, mode: DampingMode, mean_a: float, mean_g: float) -> Shifts:
+    if mode is DampingMode.EXACT:
+        return Shifts(product=damping)
+    if mode is DampingMode.FACTOR:
+        return Shifts(damping, damping)
+    pi = balance(mean_a, mean_g)
+    return Shifts(pi * math.sqrt(damping), math.sqrt(damping) / pi)
+
+
+class Layer(NamedTuple):
+    """The measurements of a layer's factors. Each is symmetric, or holds NaN or Inf."""
+
+    a: Measurements
+    g: Measurements
+
+    def shifts(self, damping: float, mode: DampingMode) -> Shifts:
+        return split(damping, mode, self.a.profile.mean_eigenvalue, self.g.profile.mean_eigenvalue)
+
+    def damped(self, shifts: Shifts) -> Conditioning:
+        """The largest over the smallest eigenvalue of the damped product."""
+        a, g = self.a.damped(shifts.a), self.g.damped(shifts.g)
+        if a.low is None or a.high is None or g.low is None or g.high is None:
+            return Conditioning(math.nan, Status.NON_FINITE)
+        corners = [x * y + shifts.product for x in (a.low, a.high) for y in (g.low, g.high)]
+        low, high = min(corners), max(corners)
+        worst = min(a.status, g.status, key=list(Status).index)
+        if a.invertible and g.invertible:
+            # As ratios, since the products of the eigenvalues may be out of float64's range.
+            least, extra = 1 / a.condition / g.condition, shifts.product / a.high / g.high
+            condition = (1 + extra) / (least + extra) if math.isfinite(extra) else 1.0
+        elif shifts.product and low > self.resolution:
+            condition = high / low
+        else:
+            status = Status.INDEFINITE if worst is Status.INDEFINITE else Status.SINGULAR
+            return Conditioning(math.inf, status, low, high)
+        clear = worst is Status.OK or (shifts.product and low > self.floor)
+        return Conditioning(condition, Status.OK if clear else Status.NEAR_SINGULAR, low, high)
+
+    @property
+    def resolution(self) -> float:
+        return RESOLUTION * self.a.profile.frobenius * self.g.profile.frobenius
+
+    @property
+    def floor(self) -> float:
+        """How far the rounding of either factor can move an eigenvalue of the product."""
+        return max(
+            self.a.profile.floor * _magnitude(self.g), self.g.profile.floor * _magnitude(self.a)
+        )
+
+    def working_damping(self, mode: DampingMode) -> float:
+        """A round damping that makes the layer positive definite under `mode`, with room."""
+        if mode is DampingMode.EXACT:
+            low = self.damped(Shifts()).low or 0.0
+            return _round_up(max(2 * (self.resolution - low), self.floor))
+        a, g = _needed_shift(self.a), _needed_shift(self.g)
+        if mode is DampingMode.FACTOR:
+            return _round_up(max(a, g))
+        pi = balance(self.a.profile.mean_eigenvalue, self.g.profile.mean_eigenvalue)
+        root = max(a / pi, g * pi)
+        return _round_up(root * root)
+
+
+def working_damping(factor: Measurements) -> float:
+    """A round L that makes M + L I positive definite, with room."""
+    return _round_up(_needed_shift(factor))
+
+
+def _needed_shift(factor: Measurements) -> float:
+    # At least the noise floor: a smaller shift would be lost in the factor's own type.
+    undamped = factor.damped()
+    if undamped.status is Status.OK:
+        return 0.0
+    return max(2 * (factor.profile.resolution - (undamped.low or 0.0)), factor.profile.floor)
+
+
+def _magnitude(factor: Measurements) -> float:
+    return max(map(abs, factor.extremes)) if factor.extremes else math.nan
+
+
+def _round_up(value: float) -> float:
+    """The next of 1, 2 and 5 times a power of ten."""
+    if not 0 < value < math.inf:
+        return value or TOKEN_DAMPING
+    exponent = math.floor(math.log10(value))
+    return next(x for m in (1, 2, 5, 10, 20) if (x := float(f"{m}e{exponent}")) >= value)

@@ -1,0 +1,118 @@
+"""A matrix's extreme eigenvalues, and its condition number and status under a damping."""
+
+import math
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from kfac_cli.core.solvers import dense
+from kfac_cli.core.spectra.profile import WEIGHT_ASYMMETRY, Profile, add_to_diagonal, load_matrix
+from kfac_cli.errors import DimensionMismatchError
+from kfac_cli.model.arrays import Floats, LazyArray
+from kfac_cli.spelling import option
+from kfac_cli.text import dims
+
+Bracket = tuple[float, float]
+
+
+class Status(StrEnum):
+    """Worst first."""
+
+    NON_FINITE = "non-finite"
+    INDEFINITE = "indefinite"
+    SINGULAR = "singular"
+    NEAR_SINGULAR = "near-singular"
+    OK = "ok"
+
+
+class Conditioning(NamedTuple):
+    """A damped matrix or layer. The eigenvalues are None unless it is symmetric."""
+
+    condition: float
+    status: Status
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def invertible(self) -> bool:
+        return self.status in (Status.OK, Status.NEAR_SINGULAR)
+
+
+class Measurements(NamedTuple):
+    """What is known of a matrix. It is small, so that it can travel from a worker."""
+
+    profile: Profile
+    # Of a symmetric matrix, undamped: its smallest and largest eigenvalue.
+    extremes: Bracket | None = None
+    # All of them, ascending. They are there if they were asked for, or if it is indefinite.
+    eigenvalues: Floats | None = None
+    # Ascending, for a matrix that is not symmetric, with the damping given to `measure`.
+    singular_values: Floats | None = None
+
+    @classmethod
+    def of(cls, profile: Profile, eigenvalues: Floats) -> "Measurements":
+        return cls(profile, (float(eigenvalues[0]), float(eigenvalues[-1])), eigenvalues)
+
+    def damped(self, damping: float = 0.0) -> Conditioning:
+        """The conditioning of M + damping * I."""
+        profile, ends = self.profile, self.extremes and tuple(x + damping for x in self.extremes)
+        if ends:
+            low, most = ends[0], max(map(abs, ends))
+            known = self.eigenvalues if low < 0 else None
+            least = abs(low) if known is None else float(np.abs(known + damping).min())
+        elif self.singular_values is not None:
+            low = least = float(self.singular_values[0])
+            most = float(self.singular_values[-1])
+        else:
+            return Conditioning(math.nan, Status.NON_FINITE)
+        condition = most / least if least > profile.resolution else math.inf
+        if low < -profile.floor:
+            status = Status.INDEFINITE
+        elif low <= profile.resolution:
+            condition, status = math.inf, Status.SINGULAR
+        else:
+            status = Status.NEAR_SINGULAR if low <= profile.floor else Status.OK
+        return Conditioning(condition, status, *(ends or ()))
+
+
+def measure(
+    array: LazyArray,
+    damping: float = 0.0,
+    *,
+    precision: str | None = None,
+    complete: bool = False,
+    skip_weight: bool = False,
+    bracket: Bracket | None = None,
+) -> Measurements:
+    """Measure the matrix `array` [m, n], accurately enough to add `damping` or more.
+
+    `complete` asks for every eigenvalue. `skip_weight` stops at the profile of a probable weight.
+    `bracket` is where the smallest eigenvalue is expected; a wrong one only costs time.
+    """
+    if damping and array.shape[0] != array.shape[1]:
+        raise DimensionMismatchError(
+            f"{array.label} is {dims(array.shape)}, and only a square matrix can be damped. "
+            f"Leave out {option('damping')}."
+        )
+    matrix, profile = load_matrix(array, precision)
+    if profile.bad.total or (skip_weight and profile.asymmetry > WEIGHT_ASYMMETRY):
+        return Measurements(profile)
+    if not profile.symmetric:
+        add_to_diagonal(matrix, damping)
+        return Measurements(profile, singular_values=dense.singular_values(matrix))
+    if complete:
+        return Measurements.of(profile, dense.all_eigenvalues(matrix))
+    return measure_ends(matrix, profile, damping, bracket)
+
+
+def measure_ends(
+    matrix: Floats, profile: Profile, damping: float = 0.0, bracket: Bracket | None = None
+) -> Measurements:
+    """The extremes of a symmetric matrix, which is overwritten."""
+    if len(matrix) >= dense.WIDE:
+        from kfac_cli.core.solvers.extremes import extremes
+
+        if ends := extremes(matrix, profile.frobenius, profile.floor, damping, bracket):
+            return Measurements(profile, ends)
+    return Measurements.of(profile, dense.all_eigenvalues(matrix))

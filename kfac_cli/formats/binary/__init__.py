@@ -1,0 +1,1 @@
+"""Bytes in a file or a zip archive, read as arrays."""

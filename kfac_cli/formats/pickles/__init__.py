@@ -1,0 +1,1 @@
+"""Pickled objects, read as data."""

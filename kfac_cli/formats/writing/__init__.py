@@ -1,0 +1,1 @@
+"""Writes that appear whole or not at all."""

@@ -1,1 +1,0 @@
-"""Addresses, file formats, library layouts and atomic writing."""

@@ -1,0 +1,83 @@
+"""How a layout takes arrays from the tree."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from kfac_cli.model.arrays import LazyArray
+from kfac_cli.model.snapshot import Block, Entry, Library, Part, Problem
+from kfac_cli.model.tree import Content, Node, Unreadable
+from kfac_cli.model.views import Divided
+from kfac_cli.spelling import option
+from kfac_cli.text import dims, join
+
+RAW = f"{option('raw', True)} shows the arrays as stored."
+
+
+@dataclass
+class Claim:
+    """One place where a library's structure was found."""
+
+    source: str
+    root: Node  # where the structure starts
+    scope: Node  # whatever else lies under this is only kept beside the curvature
+    home: Node  # the names that the layout makes up start with this node's path
+    problems: list[Problem] = field(default_factory=list)
+
+    def name(self, name: str) -> str:
+        return join(self.home.path, name)
+
+    def take(
+        self, *nodes: Node, name: str | None = None, array: Content | None = None
+    ) -> Entry | None:
+        """The array at the first of `nodes`, or else `array`, which was made from them all.
+
+        It goes by its path unless it is given a `name`. What is unreadable becomes a problem.
+        """
+        content = nodes[0].content if array is None else array
+        if content is None:
+            return None
+        label = nodes[0].label if name is None else self.home.label_of(name)
+        name, stored = nodes[0].path if name is None else self.name(name), (n.path for n in nodes)
+        if isinstance(content, LazyArray):
+            content.label = label
+            return Entry(self.source, name, content, tuple(stored))
+        self.problems.append(Problem(name, f"{label}: {content.reason}", tuple(stored)))
+        return None
+
+    def square(
+        self, *nodes: Node, name: str | None = None, array: Content | None = None
+    ) -> Entry | None:
+        """As `take`, for what must be a square matrix."""
+        array = nodes[0].content if array is None else array
+        if isinstance(array, LazyArray) and not (array.size and array.shape == array.shape[:1] * 2):
+            array = Unreadable(f"it must be a square matrix, but is {dims(array.shape)}. {RAW}")
+        return self.take(*nodes, name=name, array=array)
+
+    def layer(self, module: str, a: Entry | None, g: Entry | None) -> Block:
+        """A K-FAC layer, G (x) A."""
+        return Block(self.name(module), (Part(a, "A"), Part(g, "G")))
+
+
+class Layout(Protocol):
+    def find(self, tree: Node) -> Iterable[Node]: ...
+
+    def read(self, claim: Claim) -> tuple[Library, list[Block]]: ...
+
+
+def per_sample(total: Content, count: Content | None, count_file: str) -> Content:
+    """A sum over samples, divided by the `count` that its library keeps in `count_file`."""
+    if not isinstance(total, LazyArray):
+        return total
+    if count is None:
+        return Unreadable(
+            f"its count is missing from {count_file}, so its scale is unknown. "
+            f"Restore that file, or read the sums with {option('raw', True)}."
+        )
+    if not isinstance(count, LazyArray):
+        return Unreadable(f"its count is in {count_file}, but {count.reason}")
+    number = float(count.read().item()) if count.size == 1 else math.nan
+    if not 0 < number < math.inf:
+        return Unreadable(f"its count in {count_file} is {number:g}, so no samples were recorded.")
+    return Divided(total, number)

@@ -1,0 +1,1 @@
+"""What was saved and what was found: arrays, Stores, Snapshots and Results."""

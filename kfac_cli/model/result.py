@@ -1,0 +1,159 @@
+"""What a command returns, to the command line and to Python alike."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
+
+from kfac_cli.errors import KfacError
+from kfac_cli.spelling import Spelling, as_flags, as_keywords
+
+Row = dict[str, Any]
+Severity = Literal["error", "warning"]
+
+
+class Column(NamedTuple):
+    """A key of every row. `title` is its heading in the table, which leaves out untitled ones."""
+
+    key: str
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A verdict on an array or a layer.
+
+    `evidence` is particular to it; `advice` (cause and remedy) may be shared by many findings.
+    `arrays` are the (source, name) of the rows that it counts against.
+    """
+
+    rule: str
+    severity: Severity
+    source: str
+    name: str
+    evidence: str = field(repr=False)
+    advice: str = field(repr=False)
+    arrays: tuple[tuple[str, str], ...] = field(repr=False)
+    damping: float | None = None
+
+    @property
+    def message(self) -> str:
+        return as_flags(f"{self.evidence}. {self.advice}")
+
+
+class Said(NamedTuple):
+    """A line for standard error. An `error` makes the result incomplete."""
+
+    kind: Literal["note", "warning", "error"]
+    text: str
+
+
+class Recognised(NamedTuple):
+    source: str
+    layout: str
+    action: str
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.layout} layout, {self.action}"
+
+
+# A KfacError is trouble with a whole source, which Python callers get as an exception.
+Remark = Said | Recognised | KfacError
+
+
+def troubled(remarks: Sequence[Remark]) -> bool:
+    return any(
+        isinstance(x, KfacError) or (isinstance(x, Said) and x.kind == "error") for x in remarks
+    )
+
+
+class Histogram(NamedTuple):
+    """Counts of eigenvalues in equal steps of log10 from 10**low to 10**high."""
+
+    name: str
+    low: int
+    high: int
+    counts: list[int]
+    unresolved: float  # the share that is not above the noise floor, and so not in `counts`
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """`passed`, `rows`, `findings`, `errors` and `to_dict()` are public, and `str()` is a table."""
+
+    command: str
+    columns: Sequence[Column]
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+    remarks: Sequence[Remark] = ()
+    # For people: the formula and shapes above the table, small results and pictures below it.
+    heading: Sequence[str] = ()
+    closing: Sequence[str] = ()
+    values: Mapping[str, list[list[float]]] = field(default_factory=dict)
+    histograms: Sequence[Histogram] = ()
+    findings: list[Finding] = field(default_factory=list)
+    verdicts: bool = False  # do the findings stand in for the rows in the table?
+    strict: bool = False
+    gate_failed: bool = False
+
+    def __post_init__(self) -> None:
+        rows = [{key: _plain(row[key]) for key, _ in self.columns} for row in self.rows]
+        object.__setattr__(self, "rows", rows)
+
+    @property
+    def passed(self) -> bool:
+        """Would the command exit 0?"""
+        return not (self.gate_failed or troubled(self.remarks))
+
+    @property
+    def errors(self) -> list[str]:
+        """What could not be read or worked out."""
+        return self.said("error")
+
+    @property
+    def layouts(self) -> list[Recognised]:
+        return [remark for remark in self.remarks if isinstance(remark, Recognised)]
+
+    def said(self, kind: str) -> list[str]:
+        lines = self.spelt(as_keywords, findings=False).remarks
+        return list(dict.fromkeys(x.text for x in lines if isinstance(x, Said) and x.kind == kind))
+
+    def spelt(self, spell: Spelling, findings: bool = True) -> Self:
+        """This result with the options in its sentences spelt out."""
+        remarks = (Said("error", x.text) if isinstance(x, KfacError) else x for x in self.remarks)
+        return replace(
+            self,
+            remarks=[Said(x.kind, spell(x.text)) if isinstance(x, Said) else x for x in remarks],
+            heading=[*map(spell, self.heading)],
+            closing=[*map(spell, self.closing)],
+            findings=[
+                replace(f, evidence=spell(f.evidence), advice=spell(f.advice))
+                for f in (self.findings if findings else ())
+            ],
+        )
+
+    def delivered(self) -> Self:
+        """This result. If a whole source failed, it is raised with that error as its `partial`."""
+        for remark in self.remarks:
+            if isinstance(remark, KfacError):
+                remark.partial = self
+                raise remark
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        """What the command prints as JSON."""
+        from kfac_cli.render.data import document
+
+        return document(self.spelt(as_flags))
+
+    def __str__(self) -> str:
+        from kfac_cli.render.table import as_text
+
+        return as_text(self.spelt(as_keywords))
+
+    def __repr__(self) -> str:
+        tally = f"{len(self.rows)} rows, {len(self.findings)} findings"
+        return f"<{self.command} result: passed={self.passed}, {tally}>"
+
+
+def _plain(value: Any) -> Any:
+    return str(value) if isinstance(value, str) else list(value) if type(value) is tuple else value

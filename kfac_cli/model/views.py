@@ -1,0 +1,106 @@
+"""Arrays that are worked out from others as they are read."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kfac_cli.model.arrays import Array, Box, LazyArray, extent
+
+# Rows of a triangle that are read with one call.
+ROWS = 64
+
+
+class View(LazyArray):
+    """An array worked out from `base`, which keeps its stored type and its reading habits."""
+
+    def __init__(self, base: LazyArray, shape: Sequence[int]) -> None:
+        super().__init__(shape, base.dtype)
+        self.base, self.label, self.unit = base, base.label, base.unit
+        self.row_major, self.concurrent = base.row_major, base.concurrent
+
+
+class Corner(View):
+    """The leading `shape` entries of `base`."""
+
+    def _read(self, box: Box) -> Array:
+        return self.base.read(box)
+
+
+class Member(View):
+    """`base[index]`: one matrix of a stack."""
+
+    def __init__(self, base: LazyArray, index: int) -> None:
+        super().__init__(base, base.shape[1:])
+        self.index, self.label = index, f"{base.label}/{index}"
+
+    def _read(self, box: Box) -> Array:
+        return self.base.read((slice(self.index, self.index + 1), *box)).reshape(extent(box))
+
+
+class Permuted(View):
+    """`base.transpose(axes)`."""
+
+    def __init__(self, base: LazyArray, axes: Sequence[int]) -> None:
+        super().__init__(base, [base.shape[axis] for axis in axes])
+        self.axes, self.row_major = tuple(axes), False
+
+    def _read(self, box: Box) -> Array:
+        stored = tuple(box[self.axes.index(axis)] for axis in range(self.ndim))
+        return self.base.read(stored).transpose(self.axes)
+
+
+class Divided(View):
+    """`base / divisor`, in float64."""
+
+    def __init__(self, base: LazyArray, divisor: float) -> None:
+        super().__init__(base, base.shape)
+        self.divisor, self.unit = divisor, base.unit / abs(divisor)
+
+    @np.errstate(all="ignore")
+    def _read(self, box: Box) -> Array:
+        return np.asarray(np.divide(self.base.read(box), self.divisor, dtype=np.float64))
+
+
+class Stacked(View):
+    """Matrices of one width, one under the other."""
+
+    def __init__(self, parts: list[LazyArray]) -> None:
+        super().__init__(parts[0], (sum(part.shape[0] for part in parts), parts[0].shape[1]))
+        self.parts = parts
+
+    def _read(self, box: Box) -> Array:
+        pieces, top = [], 0
+        for part in self.parts:
+            rows = slice(max(0, box[0].start - top), max(0, box[0].stop - top))
+            pieces.append(part.read((rows, box[1])))
+            top += part.shape[0]
+        return np.concatenate(pieces)
+
+
+class Triangle(View):
+    """The symmetric matrix whose upper triangle `base` holds row by row."""
+
+    def __init__(self, base: LazyArray, width: int) -> None:
+        super().__init__(base, (width, width))
+        self.row_major = False
+
+    def _read(self, box: Box) -> Array:
+        rows, columns = box
+        values = np.empty(extent(box), self.base.read((slice(0, 0),)).dtype)
+        self._fill_upper(values, rows, columns)
+        self._fill_upper(values.T, columns, rows)
+        return values
+
+    def _fill_upper(self, out: Array, rows: slice, columns: slice) -> None:
+        width, stop = self.shape[0], min(rows.stop, columns.stop)
+
+        def position(i: int, j: int) -> int:
+            return i * width - i * (i + 1) // 2 + j
+
+        for top in range(rows.start, stop, ROWS):
+            bottom, origin = min(top + ROWS, stop), position(top, top)
+            packed = self.base.read((slice(origin, position(bottom - 1, columns.stop)),))
+            for i in range(top, bottom):
+                j = max(i, columns.start)
+                run = packed[position(i, j) - origin : position(i, columns.stop) - origin]
+                out[i - rows.start, j - columns.start :] = run
