@@ -1,10 +1,21 @@
-"""K-FAC diagnostics on NumPy arrays, with the arithmetic of the `kfac` command."""
+"""K-FAC diagnostics: the diagnoses and the arithmetic of the `kfac` command."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, KfacError
+from kfac_cli.errors import (
+    DimensionMismatchError,
+    InvalidParameterError,
+    KfacError,
+    LimitError,
+    NothingFoundError,
+    OutputError,
+    SourceError,
+    WorkerError,
+)
 
 if TYPE_CHECKING:
+    from kfac_cli import testing as testing
     from kfac_cli.api import (
         batchnorm_statistics,
         clamp_eigenvalues,
@@ -22,15 +33,32 @@ if TYPE_CHECKING:
         symmetrize,
         trace,
     )
+    from kfac_cli.commands.check import check
+    from kfac_cli.commands.compare import compare
+    from kfac_cli.commands.condition import condition
+    from kfac_cli.commands.inspect import inspect
+    from kfac_cli.commands.load import load
+    from kfac_cli.commands.spectrum import spectrum
+    from kfac_cli.model.result import Finding, Result
 
 __version__ = "0.1.0"
 
 __all__ = [
     "DimensionMismatchError",
+    "Finding",
     "InvalidParameterError",
     "KfacError",
+    "LimitError",
+    "NothingFoundError",
+    "OutputError",
+    "Result",
+    "SourceError",
+    "WorkerError",
     "batchnorm_statistics",
+    "check",
     "clamp_eigenvalues",
+    "compare",
+    "condition",
     "condition_number_svd_approx",
     "conv_kfac_update",
     "diag_matrix",
@@ -38,23 +66,32 @@ __all__ = [
     "exponential_moving_average",
     "frobenius_norm",
     "grouped_conv_kfac",
+    "inspect",
     "kronecker_factors",
     "kronecker_product_approx",
+    "load",
     "matrices_approx_equal",
     "precondition",
+    "spectrum",
     "symmetrize",
     "trace",
 ]
 
 
+_COMMANDS = "check", "compare", "condition", "inspect", "load", "spectrum"
+_HOMES = {"Finding": "model.result", "Result": "model.result"}
+_HOMES |= {name: f"commands.{name}" for name in _COMMANDS}
+_MODULES = ("testing",)
+
+
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `kfac --help` does not wait for NumPy.
+    if name in _MODULES:
+        return importlib.import_module(f"kfac_cli.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from kfac_cli import api
-
-    return getattr(api, name)
+    return getattr(importlib.import_module(f"kfac_cli.{_HOMES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, *_MODULES, "__version__"]

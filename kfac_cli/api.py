@@ -1,11 +1,14 @@
-"""The public functions. They take anything NumPy can make an array of, and never change it.
+"""The arithmetic of the commands as functions. They never change their arguments.
 
+They take arrays of NumPy, PyTorch or JAX, or anything NumPy can make an array of.
 Arithmetic is in float64. A result is float32 when every input is a float of at most 32 bits,
 and float64 otherwise.
 """
 
+import functools
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,10 +25,33 @@ from kfac_cli.core.spectra import preconditioning
 from kfac_cli.core.spectra.measurements import measure
 from kfac_cli.core.spectra.regularization import Bounds, regularize
 from kfac_cli.core.survey import frobenius
-from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, require_range
-from kfac_cli.model.arrays import Array, Floats, InMemory, is_square
+from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, KfacError, require_range
+from kfac_cli.formats.live import live_array
+from kfac_cli.model.arrays import Array, Floats, LazyArray, is_square
+from kfac_cli.spelling import as_keywords
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
+def _keywords(**names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Makes a function's errors name its own arguments, where these are not the command's."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+            try:
+                return function(*arguments, **keywords)
+            except KfacError as error:
+                error.args = (as_keywords(error.text, {"dtype": "float64 inputs", **names}),)
+                raise
+
+        return call
+
+    return decorate
+
+
+@_keywords(kernel="kernel_size")
 def conv_kfac_update(
     input_patches: ArrayLike,
     output_gradients: ArrayLike,
@@ -47,6 +73,7 @@ def conv_kfac_update(
     return _typed(_cross(layer)[0], *arrays)
 
 
+@_keywords(groups="num_groups")
 def grouped_conv_kfac(
     input: ArrayLike, gradients: ArrayLike, num_groups: int, layout: str = "dense"
 ) -> Array:
@@ -62,6 +89,7 @@ def grouped_conv_kfac(
     return _typed(statistics.arrange(_cross(layer), arrangement), *arrays)
 
 
+@_keywords()
 def batchnorm_statistics(
     input: ArrayLike, eps: float = 0.0, *, channel_axis: int | None = None
 ) -> tuple[Array, Array]:
@@ -78,6 +106,7 @@ def batchnorm_statistics(
     return _typed(moments.mean, array), _typed(moments.squares / moments.count + eps, array)
 
 
+@_keywords()
 def kronecker_factors(
     input: ArrayLike,
     gradients: ArrayLike,
@@ -110,6 +139,7 @@ def kronecker_factors(
     return _typed(a, *arrays), _typed(g, *arrays)
 
 
+@_keywords()
 def precondition(
     gradient: ArrayLike,
     a: ArrayLike,
@@ -130,6 +160,7 @@ def precondition(
     return _typed(preconditioning.precondition(*arrays, damping, mode, rounding).update, *arrays)
 
 
+@_keywords()
 def eigenvalue_regularization(matrix: ArrayLike, min_eigenvalue: float) -> Array:
     """The symmetric part of `matrix` [n, n], with no eigenvalue below `min_eigenvalue`."""
     bounds, array = Bounds(min_eigenvalue), _wrap(matrix, "matrix")
@@ -143,12 +174,14 @@ def eigenvalue_regularization(matrix: ArrayLike, min_eigenvalue: float) -> Array
     return result.matrix
 
 
+@_keywords(min="min_val", max="max_val")
 def clamp_eigenvalues(eigenvalues: ArrayLike, min_val: float, max_val: float) -> Array:
     """The vector `eigenvalues` [n], held within [min_val, max_val]."""
     array = _wrap(eigenvalues, "eigenvalues")
     return _typed(algebra.clamp(array, min_val, max_val, result_type([array.dtype])), array)
 
 
+@_keywords()
 def condition_number_svd_approx(matrix: ArrayLike) -> float:
     """The exact 2-norm condition number of `matrix` [m, n]: inf if singular, nan if not finite."""
     array = _wrap(matrix, "matrix")
@@ -156,18 +189,21 @@ def condition_number_svd_approx(matrix: ArrayLike) -> float:
     return measure(array).damped().condition
 
 
+@_keywords()
 def matrices_approx_equal(a: ArrayLike, b: ArrayLike, tolerance: float) -> bool:
     """Is every |a - b| at most `tolerance`? False for different shapes, NaN or Inf."""
     require_range("tolerance", tolerance, 0)
     return Comparison(Tolerance(tolerance, 0.0)).judge(_wrap(a, "a"), _wrap(b, "b")).passed
 
 
+@_keywords()
 def kronecker_product_approx(a: ArrayLike, b: ArrayLike) -> Array:
     """The exact Kronecker product of `a` [m, n] and `b` [p, q], shaped [m p, n q]."""
     arrays = _wrap(a, "a"), _wrap(b, "b")
     return _typed(algebra.kron(*arrays), *arrays)
 
 
+@_keywords()
 def exponential_moving_average(current_value: ArrayLike, new_value: ArrayLike, decay: float) -> Any:
     """decay * current_value + (1 - decay) * new_value, for two scalars or two like arrays."""
     arrays = _wrap(current_value, "current_value"), _wrap(new_value, "new_value")
@@ -175,41 +211,47 @@ def exponential_moving_average(current_value: ArrayLike, new_value: ArrayLike, d
     return _typed(average, *arrays) if average.ndim else float(average)
 
 
+@_keywords()
 def trace(matrix: ArrayLike) -> float:
     """The sum of the main diagonal of `matrix` [m, n]."""
     array = _wrap(matrix, "matrix")
     algebra.require_shape(array, array.ndim == 2, "a 2-D matrix")
-    return float(np.trace(array.values, dtype=np.float64))
+    return float(np.trace(array.read(), dtype=np.float64))
 
 
+@_keywords()
 def frobenius_norm(matrix: ArrayLike) -> float:
     """The root of the sum of squares, without overflow on the way."""
-    return frobenius(_wrap(matrix, "matrix").values)
+    return frobenius(_wrap(matrix, "matrix").read())
 
 
+@_keywords()
 def diag_matrix(diagonal: ArrayLike) -> Array:
     """The [n, n] matrix with the vector `diagonal` [n] on its diagonal."""
     array = _wrap(diagonal, "diagonal")
     return _typed(algebra.diagonal(array), array)
 
 
+@_keywords()
 def symmetrize(matrix: ArrayLike) -> Array:
     """(M + M^T) / 2 of `matrix` [n, n]."""
     array = _wrap(matrix, "matrix")
     return _typed(algebra.symmetric_part(array), array)
 
 
-def _wrap(values: ArrayLike, label: str) -> InMemory:
+def _wrap(values: ArrayLike, label: str) -> LazyArray:
     try:
-        array = np.asarray(values)
+        array = None if isinstance(values, np.ndarray) else live_array(values)
+        array = array or live_array(np.asarray(values))
     except ValueError as error:
         raise DimensionMismatchError(f"{label} is not rectangular: {error}") from error
-    if array.dtype.kind not in "fiub":
-        raise InvalidParameterError(f"{label} must hold real numbers, not {array.dtype}.")
-    return InMemory(array, label)
+    if not isinstance(array, LazyArray):
+        raise InvalidParameterError(f"{label} must hold real numbers, but {array and array.reason}")
+    array.label = label
+    return array
 
 
-def _typed(result: Floats, *inputs: InMemory) -> Array:
+def _typed(result: Floats, *inputs: LazyArray) -> Array:
     return narrow(result, result_type(array.dtype for array in inputs))
 
 

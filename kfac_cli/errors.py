@@ -33,6 +33,10 @@ class SourceError(KfacError):
     """A source is missing, damaged, or in a format that kfac does not read."""
 
 
+class NothingFoundError(SourceError):
+    """A source holds nothing that the command works on, or nothing that was selected."""
+
+
 class LimitError(KfacError):
     """An input or a result is past a documented limit, or does not fit in memory."""
 

@@ -5,10 +5,14 @@ import re
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import kfac_cli
+from kfac_cli import layouts
 from kfac_cli.cli.app import COMMANDS, MATRIX_COMMANDS
 from kfac_cli.rules import RULES
 from tests.support import ROOT
@@ -90,3 +94,12 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
+
+
+def test_the_example_layout_works(monkeypatch):
+    ((_, text),) = blocks(ROOT / "docs" / "architecture.md", "python")
+    exec(text, vars(layout := types.ModuleType("summed")))
+    monkeypatch.setattr(layouts, "IN_OBJECTS", [*layouts.IN_OBJECTS, layout])
+    sums = {"inputs": 8 * np.eye(2), "outputs": 4 * np.eye(3), "n": 4}
+    loaded = kfac_cli.load({"run": {"version": 2, "curvature": {"fc1": sums}}})
+    assert {name: m.trace() for name, m in loaded.items()} == {"fc1/A": 4, "fc1/G": 3}

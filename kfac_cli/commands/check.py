@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kfac_cli.commands.check_cases import array_cases, factor_cases
+from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.selection import (
     Selection,
     find_factors,
@@ -29,6 +30,7 @@ COLUMNS = (
 )
 
 
+@checked_keywords
 def check(
     *sources: Source,
     damping: float | None = None,
@@ -87,6 +89,7 @@ def check(
         heading,
         findings=findings,
         verdicts=True,
+        judged=sum(isinstance(case, FactorCase) and not case.weight for case in cases),
         strict=strict,
         gate_failed=(empty and strict) or any(f.severity == "error" or strict for f in findings),
     )
@@ -131,10 +134,9 @@ def _closing(cases: Sequence[Case], result: Result) -> list[str]:
         f.damping for f in result.findings if f.damping and f.rule == "not-invertible"
     ]:
         lines.append(f"With {option('damping', max(suggested))}, not-invertible is gone.")
-    factors = sum(isinstance(case, FactorCase) and not case.weight for case in cases)
-    others = sum(isinstance(case, ArrayCase | FactorCase) for case in cases) - factors
+    others = sum(isinstance(case, ArrayCase | FactorCase) for case in cases) - result.judged
     layers = sum(isinstance(case, LayerCase) for case in cases)
-    scope = count(factors, "factor") + (f", {count(layers, 'layer')}" if layers else "")
+    scope = count(result.judged, "factor") + (f", {count(layers, 'layer')}" if layers else "")
     scope += f", {count(others, 'other array')}" if others else ""
     severities = Counter(finding.severity for finding in result.findings)
     tally = f"{count(severities['error'], 'error')}, {count(severities['warning'], 'warning')}"

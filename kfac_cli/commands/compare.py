@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.selection import (
     Selection,
 )
 from kfac_cli.commands.sources import Source, Sources, described, passed_over
 from kfac_cli.core.differences.comparison import PASSING, Comparison, Tolerance, Verdict
-from kfac_cli.errors import KfacError, require_range
+from kfac_cli.errors import KfacError
 from kfac_cli.model.result import Column, Remark, Result, Row, Said
 from kfac_cli.model.snapshot import Entry, Problem, Snapshot, readable
 from kfac_cli.progress import track
@@ -63,6 +64,7 @@ def match_names(
     return found, remarks
 
 
+@checked_keywords
 def compare(
     actual: Source,
     expected: Source,
@@ -79,8 +81,6 @@ def compare(
     jobs: int | None = None,
 ) -> Result:
     """Is size(actual - expected) <= atol + rtol * size(expected) throughout? If not, why."""
-    require_range("atol", atol, 0)
-    require_range("rtol", rtol, 0)
     rows, shapes, workers = list[Row](), [], Workers(jobs)
 
     def judged(left: Entry | None, right: Entry | None) -> Row:
@@ -93,7 +93,7 @@ def compare(
         return comparison.explain(left.array, right.array)._asdict() | tolerance._asdict()
 
     with Sources(raw) as opened:
-        mine, theirs = opened.one(actual), opened.one(expected)
+        mine, theirs = opened.one(actual, "actual"), opened.one(expected, "expected")
         pairs, remarks = match_names(mine, theirs, Selection(select, exclude, raw, precision))
         for name, *sides in track(pairs, len(pairs), "Comparing") if pairs[1:] else pairs:
             try:

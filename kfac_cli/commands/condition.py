@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kfac_cli.choices import DampingMode, optional
+from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.measuring import (
     measure_layers,
     measuring,
@@ -17,7 +18,6 @@ from kfac_cli.commands.selection import (
 from kfac_cli.commands.sources import Source, Sources
 from kfac_cli.core.precision import coarsest
 from kfac_cli.core.spectra.measurements import Conditioning, Status
-from kfac_cli.errors import require_range
 from kfac_cli.model.result import Column, Finding, Result, Row, Said
 from kfac_cli.spelling import option
 from kfac_cli.text import count, some
@@ -35,6 +35,7 @@ COLUMNS = (
 )
 
 
+@checked_keywords
 def condition(
     *sources: Source,
     damping: float | None = None,
@@ -49,8 +50,6 @@ def condition(
     scheduler: str | None = None,
 ) -> Result:
     """The condition number of each factor M + damping I, or with `layers` of each G (x) A."""
-    require_range("damping", damping, 0)
-    require_range("max_condition", max_condition, 1)
     mode, workers = optional(DampingMode, "damping_mode", damping_mode), Workers(jobs, scheduler)
     selection, shift, rows = Selection(select, exclude, raw, precision), damping or 0.0, []
     parameters: Row = {"damping": damping, "max_condition": max_condition, "layers": layers}

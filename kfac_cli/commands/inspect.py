@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.measuring import run_each
 from kfac_cli.commands.selection import Selection
 from kfac_cli.commands.sources import Source, Sources, passed_over
@@ -26,6 +27,7 @@ COLUMNS = (
 )
 
 
+@checked_keywords
 def inspect(
     *sources: Source,
     select: Sequence[str] = (),

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kfac_cli.commands.sources import passed_over
-from kfac_cli.errors import SourceError
+from kfac_cli.errors import NothingFoundError, SourceError
 from kfac_cli.limits import MAX_ARRAYS
 from kfac_cli.model.arrays import is_square
 from kfac_cli.model.result import Remark, Said, troubled
@@ -34,7 +34,7 @@ class Selection(NamedTuple):
             chosen = any(s.startswith(n) or n.startswith(s) for s in starts for n in inside)
         return chosen and not matches(self.exclude, names)
 
-    def nothing_matched(self, snapshots: Sequence[Snapshot], what: str) -> SourceError:
+    def nothing_matched(self, snapshots: Sequence[Snapshot], what: str) -> NothingFoundError:
         globs = [option(key, glob) for key in ("select", "exclude") for glob in getattr(self, key)]
         where, first = some(snapshot.source for snapshot in snapshots), snapshots[0]
         problem = f"no {what} in {where} matched {' '.join(globs)}" if globs else ""
@@ -42,7 +42,7 @@ class Selection(NamedTuple):
         if first.libraries and not first.subjects:
             name, action = first.libraries[0][:2]
             detail = f"It is a {name} dump: {action}. {option('raw', True)} shows what is stored."
-        return SourceError(f"{problem or f'found no {what} in {where}'}. {detail}")
+        return NothingFoundError(f"{problem or f'found no {what} in {where}'}. {detail}")
 
 
 class Factor(NamedTuple):

@@ -1,11 +1,14 @@
 """Opens the sources of one command, and closes them when it ends."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from itertools import chain
+from typing import Any, TypeVar
 
 from kfac_cli import layouts
-from kfac_cli.errors import KfacError, SourceError
+from kfac_cli.errors import InvalidParameterError, KfacError, SourceError
 from kfac_cli.formats.address import resolve
 from kfac_cli.formats.opening import open_store
 from kfac_cli.model.result import Recognised, Remark, Said
@@ -13,7 +16,9 @@ from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.store import Address, Handles
 from kfac_cli.text import count, some
 
-Source = str | os.PathLike[str]
+T = TypeVar("T")
+# An address, an array, a mapping or list of arrays, or an object with `state_dict()`.
+Source = Any
 
 
 class Sources(ExitStack):
@@ -21,12 +26,20 @@ class Sources(ExitStack):
         super().__init__()
         # The Stores share one pool, which bounds the open files however many a glob matches.
         self.raw, self.handles = raw, self.enter_context(Handles())
+        self.labels = Counter[str]()
 
     def at(self, address: Address) -> Snapshot:
         return layouts.snapshot(self.enter_context(open_store(address, self.handles)), self.raw)
 
-    def one(self, source: Source) -> Snapshot:
-        """A source that must be one file or folder."""
+    def one(self, source: Source, label: str = "") -> Snapshot:
+        """A source that must be one file, folder or object. An object goes by `label`."""
+        if not _is_address(source):
+            from kfac_cli.formats.live import open_object
+
+            self.labels[label := label or type(source).__name__] += 1
+            label = f"<{label} {self.labels[label]}>" if self.labels[label] > 1 else f"<{label}>"
+            store = self.enter_context(open_object(source, label, self.handles))
+            return layouts.snapshot(store, self.raw)
         addresses = resolve(os.fspath(source))
         if len(addresses) > 1:
             raise SourceError(
@@ -35,21 +48,38 @@ class Sources(ExitStack):
             )
         return self.at(addresses[0])
 
-    def many(self, sources: Iterable[Source]) -> tuple[list[Snapshot], list[Remark]]:
+    def many(self, sources: Sequence[Source]) -> tuple[list[Snapshot], list[Remark]]:
         """Those that can be opened, and what is to be said of them and of the rest."""
-        snapshots, failures = [], []
-        for text in dict.fromkeys(os.fspath(source) for source in sources):
+        if not sources:
+            raise InvalidParameterError("give at least one source.")
+        snapshots, failures, seen = [], [], set()
+
+        def attempt(opening: Callable[[Any], T], source: Source) -> list[T]:
             try:
-                addresses = resolve(text)
+                return [opening(source)]
             except KfacError as error:
                 failures.append(error)
+                return []
+
+        for source in spread(sources):
+            if not _is_address(source):
+                snapshots += attempt(self.one, source)
                 continue
-            for address in addresses:
-                try:
-                    snapshots.append(self.at(address))
-                except KfacError as error:
-                    failures.append(error)
+            for address in chain(*attempt(resolve, os.fspath(source))):
+                snapshots += [] if address.text in seen else attempt(self.at, address)
+                seen.add(address.text)
         return snapshots, [*failures, *described(snapshots)]
+
+
+def spread(sources: Iterable[Source]) -> Iterator[Source]:
+    """A list of paths is so many sources, where a list of arrays is one."""
+    for source in sources:
+        paths = isinstance(source, list | tuple) and source and all(map(_is_address, source))
+        yield from source if paths else [source]
+
+
+def _is_address(source: Source) -> bool:
+    return isinstance(source, str | os.PathLike)
 
 
 def described(snapshots: Iterable[Snapshot]) -> list[Remark]:

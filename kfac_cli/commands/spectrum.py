@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kfac_cli.choices import DampingMode, optional
+from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.measuring import (
     measure_layers,
     measuring,
@@ -25,7 +26,7 @@ from kfac_cli.commands.selection import (
 from kfac_cli.commands.sources import Source, Sources
 from kfac_cli.core.precision import narrow, result_type
 from kfac_cli.core.spectra import summary as core
-from kfac_cli.errors import InvalidParameterError, require_range
+from kfac_cli.errors import InvalidParameterError
 from kfac_cli.formats.writing import atomic, picture
 from kfac_cli.formats.writing.destination import require_writable, writing
 from kfac_cli.model.arrays import Floats
@@ -59,6 +60,7 @@ Key = tuple[str, str]
 Spectra = tuple[dict[Key, Row], dict[Key, _Spectrum], list[Remark]]
 
 
+@checked_keywords
 def spectrum(
     *sources: Source,
     damping: float | None = None,
@@ -76,7 +78,6 @@ def spectrum(
     scheduler: str | None = None,
 ) -> Result:
     """The rank, log-determinant and so on, from all the eigenvalues of each factor or layer."""
-    require_range("damping", damping, 0)
     mode, workers = optional(DampingMode, "damping_mode", damping_mode), Workers(jobs, scheduler)
     parameters: Row = {"damping": damping, "layers": layers, "precision": precision}
     heading = [

@@ -70,15 +70,15 @@ def snapshot(store: Store, raw: bool = False) -> Snapshot:
 
 
 def _claims(store: Store) -> Iterator[tuple[Layout, Claim]]:
-    source = store.address.text
+    source, taken = store.address.text, set[str]()
     for file in (node for node in store.tree.walk() if node.file and node.file.objects):
         found = [(layout, root) for layout in IN_OBJECTS for root in layout.find(file)]
         # Two optimisers in one checkpoint, or runs in one folder, are told apart by their paths.
         for layout, root in found:
-            yield layout, Claim(source, root, file, root if found[1:] else file)
+            yield layout, Claim(source, root, file, root if found[1:] else file, taken)
     if store.tree.file and store.tree.file.kind in ("folder", MEMORY):
         for layout in IN_FOLDERS:
-            yield from ((layout, Claim(source, n, n, n)) for n in layout.find(store.tree))
+            yield from ((layout, Claim(source, n, n, n, taken)) for n in layout.find(store.tree))
 
 
 def _notes(store: Store, recognised: bool) -> Iterator[str]:

@@ -32,7 +32,7 @@ def read(claim: Claim) -> tuple[Library, list[Block]]:
 
     def factor(module: str, side: str) -> Entry | None:
         shards = [root[SIDES[side]][f"shard_{rank}"] for rank in ranks]
-        array = per_sample(_joined(shards, module), count.content, f"{count.path}.pt")
+        array = per_sample(_joined(shards, module), count, f"{count.path}.pt")
         nodes = [shard[module] for shard in shards]
         return claim.square(*nodes, count, name=join(module, side), array=array)
 

@@ -1,6 +1,5 @@
 """How a layout takes arrays from the tree."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -23,6 +22,7 @@ class Claim:
     root: Node  # where the structure starts
     scope: Node  # whatever else lies under this is only kept beside the curvature
     home: Node  # the names that the layout makes up start with this node's path
+    taken: set[str]  # the paths that any claim has taken, as one structure may lie in another
     problems: list[Problem] = field(default_factory=list)
 
     def name(self, name: str) -> str:
@@ -36,8 +36,9 @@ class Claim:
         It goes by its path unless it is given a `name`. What is unreadable becomes a problem.
         """
         content = nodes[0].content if array is None else array
-        if content is None:
+        if content is None or nodes[0].path in self.taken:
             return None
+        self.taken.add(nodes[0].path)
         label = nodes[0].label if name is None else self.home.label_of(name)
         name, stored = nodes[0].path if name is None else self.name(name), (n.path for n in nodes)
         if isinstance(content, LazyArray):
@@ -66,18 +67,20 @@ class Layout(Protocol):
     def read(self, claim: Claim) -> tuple[Library, list[Block]]: ...
 
 
-def per_sample(total: Content, count: Content | None, count_file: str) -> Content:
-    """A sum over samples, divided by the `count` that its library keeps in `count_file`."""
-    if not isinstance(total, LazyArray):
-        return total
-    if count is None:
+def per_sample(total: Node | Content, count: Node, place: str = "") -> Content | None:
+    """A sum over samples, divided by `count`. `place` is the file that the count belongs in."""
+    sums, place = total.content if isinstance(total, Node) else total, place or count.path
+    if not isinstance(sums, LazyArray):
+        return sums
+    if isinstance(count.content, Unreadable):
+        return Unreadable(f"its count is in {place}, but {count.content.reason}")
+    if not count:
         return Unreadable(
-            f"its count is missing from {count_file}, so its scale is unknown. "
-            f"Restore that file, or read the sums with {option('raw', True)}."
+            f"its count is missing from {place}, so its scale is unknown. "
+            f"Restore that, or read the sums with {option('raw', True)}."
         )
-    if not isinstance(count, LazyArray):
-        return Unreadable(f"its count is in {count_file}, but {count.reason}")
-    number = float(count.read().item()) if count.size == 1 else math.nan
-    if not 0 < number < math.inf:
-        return Unreadable(f"its count in {count_file} is {number:g}, so no samples were recorded.")
-    return Divided(total, number)
+    if (number := count.number or 0) <= 0:
+        return Unreadable(
+            f"its count in {place} is no positive number, so no samples were recorded."
+        )
+    return Divided(sums, number)

@@ -38,7 +38,7 @@ def read(claim: Claim) -> tuple[Library, list[Block]]:
         why = sums.content.reason if isinstance(sums.content, Unreadable) else why
         absent = Unreadable(f"{sums.path}.safetensors: {why}")
         total = (sums[module].content if module else None) or absent
-        count = counts[module].content or counts.content
+        count = counts if counts.content else counts[module]
         array = per_sample(total, count, f"{counts.path}.safetensors")
         return claim.square(
             sums[module], counts[module], sums, name=join(module, side), array=array

@@ -21,9 +21,12 @@ def with_blocks(snapshot: Snapshot, lone: bool) -> Snapshot:
     """`snapshot`, with the factors among its other arrays made into blocks."""
     path = snapshot.address.path or snapshot.source
     # Lone files pair with others in their folder.
-    scope = os.path.dirname(path) + "/" if lone else path
+    scope = os.path.dirname(path) + "/" if lone and snapshot.address.path else path
     found = [*_blocks(snapshot, scope)]
-    taken, unnamed = {e for block in found for e in block.entries}, stem(_base(scope))
+    taken, unnamed = (
+        {e for block in found for e in block.entries},
+        _base(scope) if snapshot.address.path else "layer",
+    )
     blocks = (
         replace(block, name=block.name or unnamed, mate=block.mate or (scope, block.name, "/"))
         for block in (*snapshot.blocks, *found)
@@ -33,7 +36,7 @@ def with_blocks(snapshot: Snapshot, lone: bool) -> Snapshot:
 
 
 def _base(path: str) -> str:
-    return os.path.basename(os.path.abspath(path))
+    return stem(os.path.basename(os.path.abspath(path)))
 
 
 def _blocks(snapshot: Snapshot, scope: str) -> Iterator[Block]:

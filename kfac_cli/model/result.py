@@ -92,6 +92,7 @@ class Result:
     histograms: Sequence[Histogram] = ()
     findings: list[Finding] = field(default_factory=list)
     verdicts: bool = False  # do the findings stand in for the rows in the table?
+    judged: int = 0  # how many arrays of curvature the findings rest on
     strict: bool = False
     gate_failed: bool = False
 

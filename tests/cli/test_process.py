@@ -114,3 +114,10 @@ def test_streaming_stays_under_200_mebibytes(kfac, line):
     for name, shape in (shapes | {"square": (2**14, 2**14), "acts": (128, 64, 56, 56)}).items():
         open_memmap(f"{name}.npy", "w+", np.float32, shape, fortran_order=name == "fortran")
     assert peak_mebibytes(*line.split()) < 200
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("co", "condition"), ("check --da", "--damping")])
+def test_the_shell_completes_commands_and_flags(typed, offered):
+    asked = {"COMP_WORDS": f"kfac {typed}", "COMP_CWORD": str(len(typed.split()))}
+    environment = os.environ | asked | {"_KFAC_COMPLETE": "complete_bash"}
+    assert offered in shell(env=environment, text=True).stdout.split()

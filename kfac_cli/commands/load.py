@@ -1,0 +1,42 @@
+"""`load`: a source's factors as NumPy arrays."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kfac_cli.commands.keywords import checked_keywords
+from kfac_cli.commands.selection import Selection, require_factors
+from kfac_cli.commands.sources import Source, Sources
+from kfac_cli.core.spectra.profile import WEIGHT_ASYMMETRY
+from kfac_cli.core.survey import survey
+from kfac_cli.errors import KfacError, SourceError
+from kfac_cli.limits import require_matrix
+from kfac_cli.model.arrays import Array, InMemory
+from kfac_cli.model.result import Said
+
+
+@checked_keywords
+def load(
+    source: Source, *, select: Sequence[str] = (), exclude: Sequence[str] = (), raw: bool = False
+) -> dict[str, Array]:
+    """The factors, named and scaled as the commands show them. Probable weights are left out.
+
+    Each is a fresh array in its stored type, but bfloat16 comes as float32 and a sum that is
+    divided by its count as float64. One that cannot be read is an error.
+    """
+    with Sources(raw) as opened:
+        found = require_factors([opened.one(source)], Selection(select, exclude), by_layer=False)
+        for remark in found.remarks:
+            if isinstance(remark, KfacError):
+                raise remark
+            if isinstance(remark, Said) and remark.kind == "error":
+                raise SourceError(remark.text)
+        factors = {}
+        for entry, block, _ in found.factors:
+            require_matrix(entry.array.label, entry.array.shape)
+            values = np.array(entry.array.read())
+            if not (
+                block.presumed and (survey(InMemory(values)).asymmetry or 0) > WEIGHT_ASYMMETRY
+            ):
+                factors[entry.name] = values
+    return factors

@@ -1,0 +1,34 @@
+"""Assertions for a test suite. Each takes the keywords of the function that it calls."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kfac_cli.commands.check import check
+from kfac_cli.commands.compare import compare
+from kfac_cli.commands.sources import Source
+from kfac_cli.errors import NothingFoundError
+from kfac_cli.model.result import Result
+
+
+def assert_healthy(source: Source, **options: Any) -> None:
+    """Raise AssertionError, with the findings, unless `check` passes and has judged something."""
+    __tracebackhide__ = True  # pytest then points at the caller's line
+    if not (result := _passed(check, source, **options)).judged:
+        raise AssertionError(f"Nothing was checked.\n{result}")
+
+
+def assert_close(actual: Source, expected: Source, **options: Any) -> None:
+    """Raise AssertionError, with the rows that differ and why, unless `compare` passes."""
+    __tracebackhide__ = True
+    _passed(compare, actual, expected, **{"only_differences": True} | options)
+
+
+def _passed(command: Callable[..., Result], *sources: Source, **options: Any) -> Result:
+    __tracebackhide__ = True
+    try:
+        result = command(*sources, **options)
+    except NothingFoundError as error:
+        raise AssertionError(f"Nothing was checked: {error}") from None
+    if not result.passed:
+        raise AssertionError(str(result))
+    return result
