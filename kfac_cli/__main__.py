@@ -1,8 +1,10 @@
 """The `kfac` process."""
 
 import gc
-import signal
+import os
 import sys
+
+from kfac_cli.interrupts import end_at_once
 
 
 def main() -> None:
@@ -11,8 +13,14 @@ def main() -> None:
     # Freeing one large block teaches glibc to keep smaller ones. Otherwise it hands each block of
     # a stream back to the kernel, and faulting in the next costs more than the arithmetic.
     bytes(31 * 2**20)
-    # As an exception, so that unfinished files are removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    end_at_once()
+    # An interrupt leaves semaphores behind, which multiprocessing removes, but with a warning.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
+    # With no standard error, print() would send its lines to standard output.
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
+    if sys.stdout is None:
+        print("error: cannot write the report: standard output is closed.", file=sys.stderr)
+        sys.exit(2)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

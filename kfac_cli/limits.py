@@ -9,6 +9,8 @@ from kfac_cli.text import byte_size, dims
 
 MAX_NPY_HEADER = 2**16
 MAX_HEADER = 100 * 2**20
+# A bare pickle, a msgpack file or a zarr chunk, which must be unpacked whole.
+MAX_LOADED = 2**34
 MAX_NESTING = 100
 MAX_ARRAYS = 100_000
 MAX_AXES = 32
@@ -23,6 +25,13 @@ HOLLOW_RATIO = 10_000
 def require_header(size: int, limit: int = MAX_HEADER) -> None:
     if size > limit:
         raise LimitError(f"its header takes {byte_size(size)}; the limit is {byte_size(limit)}.")
+
+
+def require_loadable(size: int) -> None:
+    what = f"it must be unpacked whole, and its {byte_size(size)} would need {byte_size(3 * size)}"
+    if size > MAX_LOADED:
+        raise LimitError(f"{what}; the limit is a size of {byte_size(MAX_LOADED)}.")
+    _require_free(what, 3 * size)
 
 
 def require_nesting(depth: int) -> None:

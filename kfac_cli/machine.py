@@ -6,6 +6,7 @@ import resource
 from contextvars import ContextVar
 from pathlib import Path
 
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), "/proc/self/cgroup"
 # Is this kfac's own process? In a caller's, it draws no progress bar and starts no process.
 OWN_PROCESS = ContextVar("own_process", default=False)
 
@@ -13,13 +14,13 @@ OWN_PROCESS = ContextVar("own_process", default=False)
 def cpu_allowance() -> int:
     """The processors this process may run on, capped by a container's CPU quota."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quota = _numbers("/sys/fs/cgroup/cpu.max") or (
-        _numbers("/sys/fs/cgroup/cpu/cpu.cfs_quota_us")
-        + _numbers("/sys/fs/cgroup/cpu/cpu.cfs_period_us")
-    )
-    if len(quota) == 2:
-        return min(cpus or 1, math.ceil(quota[0] / quota[1]))
-    return cpus or 1
+    limits = [cpus or 1]
+    for folder in _cgroups("cpu"):
+        quota = _numbers(f"{folder}/cpu.max") or (
+            _numbers(f"{folder}/cpu.cfs_quota_us") + _numbers(f"{folder}/cpu.cfs_period_us")
+        )
+        limits += [math.ceil(quota[0] / quota[1])] if len(quota) == 2 else []
+    return min(limits)
 
 
 def free_memory() -> int:
@@ -29,22 +30,35 @@ def free_memory() -> int:
     bounds += [kib * 1024 for kib in _numbers("/proc/meminfo", "MemAvailable:")]
     # A container's usage counts page cache, which the kernel gives back, so only its
     # anonymous memory is taken off.
-    for folder, cap, key in (
-        ("/sys/fs/cgroup", "memory.max", "anon "),
-        ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss "),
-    ):
-        used = sum(_numbers(f"{folder}/memory.stat", key))
-        bounds += [limit - used for limit in _numbers(f"{folder}/{cap}")]
+    for folder in _cgroups("memory"):
+        for cap, key in (("memory.max", "anon "), ("memory.limit_in_bytes", "total_rss ")):
+            for limit in _numbers(f"{folder}/{cap}"):
+                bounds.append(limit - sum(_numbers(f"{folder}/memory.stat", key)))
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     if address_space != resource.RLIM_INFINITY:
         bounds.append(address_space - sum(_numbers("/proc/self/statm")[:1]) * page)
     return max(0, min(bounds))
 
 
+def _cgroups(controller: str) -> list[Path]:
+    """The folders of this process's control group and of all above it, whose limits bind too."""
+    folders = [CGROUPS, CGROUPS / controller]
+    for line in _lines(MEMBERSHIP):
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            top, own = folders[bool(controllers)], Path(path.lstrip("/"))
+            folders += [top / part for part in (own, *own.parents)]
+    return list(dict.fromkeys(folders))
+
+
 def _numbers(path: str, key: str = "") -> list[int]:
-    """The whole numbers on the lines of a kernel file that start with `key`, if it exists."""
+    """The whole numbers on the lines of a kernel file that start with `key`."""
+    lines = (line for line in _lines(path) if line.startswith(key))
+    return [int(word) for line in lines for word in line.split() if word.isdigit()]
+
+
+def _lines(path: str) -> list[str]:
     try:
-        lines = Path(path).read_text().splitlines()
+        return Path(path).read_text().splitlines()
     except OSError:
         return []
-    return [int(w) for line in lines if line.startswith(key) for w in line.split() if w.isdigit()]

@@ -27,6 +27,7 @@ def track(items: Iterable[T], total: int, label: str) -> Iterator[T]:
         from rich.progress import Progress
 
         with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            bar.console.show_cursor()  # an interrupt ends the process with no time to bring it back
             task = bar.add_task(label, total=total if total > 1 else None)
             while not finished.wait(0.1):
                 bar.update(task, completed=done)

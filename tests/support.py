@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import json
 import pickle
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import zipfile
 from pathlib import Path
 
 import h5py
+import msgpack
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
@@ -153,3 +155,32 @@ def save_checkpoint(path, tree, order="little"):
         archive.writestr(zipfile.ZipInfo("archive/byteorder"), order)
         for key, storage in enumerate(storages):
             archive.writestr(zipfile.ZipInfo(f"archive/data/{key}"), storage.values.tobytes())
+
+
+def save_msgpack(path, tree):
+    """As Flax's `to_bytes` does."""
+
+    def packed(array):
+        return msgpack.ExtType(1, msgpack.packb((array.shape, array.dtype.name, array.tobytes())))
+
+    Path(path).write_bytes(msgpack.packb(tree, default=packed))
+
+
+def save_orbax(folder, arrays, zarr3=False):
+    """One zarr array for each leaf, as Orbax does without OCDBT."""
+    import tensorstore
+
+    leaves = {}
+    for name, values in arrays.items():
+        keys = name.split("/")
+        store = {"driver": "file", "path": f"{Path(folder).resolve()}/{'.'.join(keys)}/"}
+        spec = {"driver": "zarr3" if zarr3 else "zarr", "kvstore": store}
+        layout = tensorstore.ChunkLayout(chunk_shape=[2] * values.ndim)
+        options = {"dtype": values.dtype, "shape": values.shape, "chunk_layout": layout}
+        spec["store_data_equal_to_fill_value"] = True
+        tensorstore.open(spec, create=True, **options).result().write(values).result()
+        value = {"value_type": "np.ndarray", "skip_deserialize": False}
+        leaves[name] = {"key_metadata": [{"key": key} for key in keys], "value_metadata": value}
+    metadata = {"tree_metadata": leaves, "use_ocdbt": False, "use_zarr3": zarr3}
+    metadata["store_array_data_equal_to_fill_value"] = True
+    Path(folder, "_METADATA").write_text(json.dumps(metadata))

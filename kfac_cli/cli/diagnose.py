@@ -1,7 +1,7 @@
 """The commands that report on arrays."""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 from typer import Argument, Option
 
@@ -18,6 +18,7 @@ from kfac_cli.cli.options import (
     Viewing,
     Writing,
 )
+from kfac_cli.errors import KfacError
 
 Limit = Annotated[
     float | None, Option(metavar="K", help="Exit 1 if a condition number is above K.")
@@ -124,7 +125,13 @@ def check(
     from kfac_cli.commands import check as command
     from kfac_cli.rules.config import load_config
 
-    loaded = load_config(config)
+    try:
+        loaded = load_config(config)
+    except KfacError as error:
+        return view.show(command.COLUMNS, partial(_fail, error), verdicts=True)
+    view = view._replace(
+        show_skipped=bool(loaded.choose("show-skipped", view.show_skipped or None))
+    )
     if view.format is None and view.field is None:
         format = Format.JSON if loaded.choose("json") else loaded.choose("format")
         view = view._replace(format=format, field=loaded.choose("field"))
@@ -170,3 +177,7 @@ def compare(
     given = keywords(selection, atol=atol, rtol=rtol, equal_nan=equal_nan, up_to_scale=up_to_scale)
     given |= {"only_differences": only_differences, "jobs": workers.jobs}
     return view.show(command.COLUMNS, partial(command.compare, actual, expected, **given))
+
+
+def _fail(error: KfacError) -> NoReturn:
+    raise error

@@ -20,7 +20,11 @@ Sources = Annotated[
 ]
 Raw = Annotated[bool, Option("--raw", help="Take the arrays as stored, with no library's layout.")]
 Precision = Annotated[
-    FloatType | None, Option(help="The type that the data had before it was widened and saved.")
+    FloatType | None,
+    Option(
+        metavar="TYPE",
+        help="The type that the data had before it was widened and saved, such as bfloat16.",
+    ),
 ]
 Damping = Annotated[float | None, Option(metavar="L", help="Add L to the eigenvalues.")]
 Mode = Annotated[
@@ -46,10 +50,13 @@ def _view(
     field: Annotated[
         str | None, Option(metavar="KEY", help="Print this column alone, in full precision.")
     ] = None,
+    show_skipped: Annotated[
+        bool, Option("--show-skipped", help="List what was found and not judged.")
+    ] = False,
 ) -> View:
     if json and format not in (None, Format.JSON):
         raise InvalidParameterError(f"--json and --format {format} contradict each other.")
-    return View(Format.JSON if json else format, field)
+    return View(Format.JSON if json else format, field, show_skipped)
 
 
 def _selection(

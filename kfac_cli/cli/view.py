@@ -10,6 +10,7 @@ from kfac_cli.choices import Format
 from kfac_cli.errors import InvalidParameterError, KfacError, OutputError
 from kfac_cli.model.result import Column, Result
 from kfac_cli.render import render
+from kfac_cli.render.data import skipped_lines
 from kfac_cli.spelling import as_flags
 from kfac_cli.text import nearest, plain
 
@@ -24,6 +25,7 @@ def say(kind: str, message: str) -> None:
 class View(NamedTuple):
     format: Format | None = None
     field: str | None = None
+    show_skipped: bool = False
 
     def show(
         self,
@@ -51,7 +53,7 @@ class View(NamedTuple):
         if result.rows or not result.errors or format in FOR_CI:
             stream = sys.stderr if output == "-" else sys.stdout
             try:
-                render(result, format, self.field, stream)
+                render(result, format, self.field, stream, self.show_skipped)
                 stream.flush()
             except OSError as error:
                 # Python flushes again at exit, and would then change the exit code.
@@ -61,7 +63,14 @@ class View(NamedTuple):
                     raise OutputError(f"cannot write the report: {error.strerror}.") from error
         for line in () if for_people else result.layouts:
             say("note", str(line))
+        more = (
+            []
+            if for_people
+            else [*(skipped_lines(result) if self.show_skipped else ()), *result.summary]
+        )
+        if for_people and result.rows and not self.show_skipped and result.skipped:
+            more = ["--show-skipped lists what was skipped."]
         for kind in ("note", "warning", "error"):
-            for text in result.said(kind) + [*result.closing] * (kind == "note" and not for_people):
+            for text in result.said(kind) + more * (kind == "note"):
                 say(kind, text)
         return 2 if result.errors else int(result.gate_failed)

@@ -11,6 +11,7 @@ from kfac_cli.commands.selection import (
     Selection,
     find_factors,
 )
+from kfac_cli.commands.skipped import left_out
 from kfac_cli.commands.sources import Source, Sources
 from kfac_cli.core.spectra.damping import FORMULAS
 from kfac_cli.model.result import Column, Finding, Result, Row, Said, troubled
@@ -68,6 +69,13 @@ def check(
             raise selection.nothing_matched(snapshots, "array")
         factors, more = factor_cases(found, config, workers)
     cases, remarks = [*arrays, *factors], remarks + said + more
+    findings = apply_rules(cases)
+    rows = _rows(cases, findings, snapshots)
+    listed = {(row["source"], row["name"]) for row in rows}
+    shown = {e for s in snapshots for e in (*s.arrays, *s.beside) if e.key in listed}
+    shown |= {entry for s in snapshots for block in s.blocks for entry in block.covariances}
+    why = "it is no part of the curvature, so it was only searched for NaN and Inf."
+    remarks += left_out(snapshots, selection, shown, why)
     empty = not found.factors and not troubled(remarks)
     if empty:
         remarks.append(
@@ -78,18 +86,18 @@ def check(
         remarks.append(
             Said("warning", f"{config.path}: no array matches the override for {some(idle)}.")
         )
-    findings = apply_rules(cases)
     used, heading = _dampings(cases)
     result = Result(
         "check",
         COLUMNS,
         config.settings([])._asdict() | {"strict": strict, "config": config.path} | used,
-        _rows(cases, findings, snapshots),
+        rows,
         remarks,
         heading,
         findings=findings,
         verdicts=True,
         judged=sum(isinstance(case, FactorCase) and not case.weight for case in cases),
+        files={snapshot.source: snapshot.address.path for snapshot in snapshots},
         strict=strict,
         gate_failed=(empty and strict) or any(f.severity == "error" or strict for f in findings),
     )
@@ -141,5 +149,13 @@ def _closing(cases: Sequence[Case], result: Result) -> list[str]:
     severities = Counter(finding.severity for finding in result.findings)
     tally = f"{count(severities['error'], 'error')}, {count(severities['warning'], 'warning')}"
     verdict = "Incomplete" if result.errors else "Failed" if result.gate_failed else "Passed"
-    strict = f" ({option('strict', True)})" if result.strict and severities["warning"] else ""
+    strict = (
+        f" ({option('strict', True)})"
+        if result.strict and (severities["warning"] or not result.judged)
+        else ""
+    )
+    if not result.judged:
+        outcome = "" if result.passed else f"{verdict}{strict}: {tally}. "
+        searched = f" {count(others, 'array')} searched for NaN and Inf." if others else ""
+        return [f"{outcome}Nothing was checked: there is no factor to judge.{searched}"]
     return [*lines, f"{verdict}{strict}: {tally}. Checked {scope}."]

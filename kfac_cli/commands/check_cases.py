@@ -18,10 +18,10 @@ from kfac_cli.commands.selection import (
 )
 from kfac_cli.commands.sources import passed_over
 from kfac_cli.core.spectra.profile import WEIGHT_ASYMMETRY
-from kfac_cli.core.survey import BadValues, bad_values
-from kfac_cli.model.arrays import is_square
+from kfac_cli.core.survey import BadValues, bad_values, is_mask
+from kfac_cli.model.arrays import LazyArray, is_square
 from kfac_cli.model.result import Remark, Said
-from kfac_cli.model.snapshot import Entry, Snapshot
+from kfac_cli.model.snapshot import Entry, Nature, Snapshot
 from kfac_cli.rules.cases import ArrayCase, Case, FactorCase, LayerCase, StackCase
 from kfac_cli.rules.config import Config
 from kfac_cli.rules.settings import Settings
@@ -36,19 +36,16 @@ def array_cases(
     remarks, jobs = list[Remark](), dict[Entry, Job[BadValues]]()
     for s in snapshots:
         for p in filter(selection.covers, s.problems):
+            harmless = p.beside and not p.floats
             remarks.append(
                 Said("warning", f"not checked: {p.message}")
-                if p.beside
+                if harmless
                 else Said("error", p.message)
             )
-        entries = sorted(
-            filter(selection.covers, s.others + s.beside), key=lambda e: natural(e.name)
-        )
-        jobs |= {
-            entry: Job(partial(bad_values, entry.array), entry.array.label) for entry in entries
-        }
-        why = "not factors, so only searched for NaN and Inf"
-        remarks += passed_over(s.source, [entry.name for entry in entries], why)
+        for entry in filter(selection.covers, s.others + s.beside):
+            jobs[entry] = Job(partial(_unmeant, entry.array, entry.nature), entry.array.label)
+        names = [entry.name for entry in s.others if entry in jobs]
+        remarks += passed_over(s.source, names, "not factors, so only searched for NaN and Inf")
     (found, errors), beside = (
         run_each(jobs, workers, "Reading"),
         {e for s in snapshots for e in s.beside},
@@ -57,19 +54,32 @@ def array_cases(
         ArrayCase(
             *entry.key, config.settings([entry.name]), entry.array.dtype, bad, entry in beside
         )
-        for entry, bad in found.items()
+        for entry, bad in sorted(found.items(), key=lambda item: natural(item[0].name))
     ], remarks + errors
+
+
+def _unmeant(array: LazyArray, nature: Nature) -> BadValues:
+    """Its NaN and Inf, unless they are the infinities of a constant or an attention mask."""
+    bad = bad_values(array)
+    if (
+        bad.total
+        and not bad.nans
+        and (nature is Nature.CONSTANT or (nature is Nature.UNKNOWN and is_mask(array)))
+    ):
+        return BadValues()
+    return bad
 
 
 def factor_cases(found: Found, config: Config, workers: Workers) -> tuple[list[Case], list[Remark]]:
     settings = {f: _settings(config, f, _names(f)) for f in found.factors}
     jobs = {
-        f: measuring(
+        f.entry: measuring(
             f.entry, _sure_damping(f, x), precision=x.precision, skip_weight=f.block.presumed
         )
         for f, x in settings.items()
     }
-    measured, remarks = run_each(jobs, workers)
+    results, remarks = run_each(jobs, workers)
+    measured = {f: results[f.entry] for f in found.factors if f.entry in results}
     remarks += found.warn_of_halves(lambda f: settings[f].mode is not DampingMode.FACTOR)
     stacks = defaultdict[Entry, list[Factor]](list)
     for factor in measured:
@@ -84,9 +94,22 @@ def factor_cases(found: Found, config: Config, workers: Workers) -> tuple[list[C
         weights = skew > WEIGHT_ASYMMETRY * math.hypot(*(p.frobenius for p in profiles))
         for f, profile in zip(members, profiles, strict=True):
             weight = f.block.presumed and (weights or profile.asymmetry > WEIGHT_ASYMMETRY)
-            weight = weight or not is_square(profile.shape)
+            weight = weight or f.block.weight or not is_square(profile.shape)
             cases[f] = FactorCase(*f.entry.key, settings[f], measured[f], weight, stacked)
-        if stacked and len(members) == whole.array.shape[0]:
+            if (
+                f.block.presumed
+                and profile.bad.total
+                and not _unmeant(f.entry.array, f.entry.nature).total
+            ):
+                wholes.append(
+                    ArrayCase(*f.entry.key, settings[f], profile.dtype, BadValues(), False)
+                )
+                del cases[f]
+        if (
+            stacked
+            and sum(f in cases for f in members) == whole.array.shape[0]
+            and not members[0].block.weight
+        ):
             shared = _settings(config, members[0], [whole.name])
             wholes.append(StackCase(*whole.key, shared, [cases[f] for f in members]))
     for name, a, g in found.layers:

@@ -8,10 +8,11 @@ from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.selection import (
     Selection,
 )
+from kfac_cli.commands.skipped import left_out
 from kfac_cli.commands.sources import Source, Sources, described, passed_over
 from kfac_cli.core.differences.comparison import PASSING, Comparison, Tolerance, Verdict
 from kfac_cli.errors import KfacError
-from kfac_cli.model.result import Column, Remark, Result, Row, Said
+from kfac_cli.model.result import Column, Remark, Result, Row, Said, Skipped, troubled
 from kfac_cli.model.snapshot import Entry, Problem, Snapshot, readable
 from kfac_cli.progress import track
 from kfac_cli.spelling import option
@@ -61,6 +62,8 @@ def match_names(
     names = filter(selected, sorted(sides[0] | sides[1], key=natural))
     if not (found := [Match(name, sides[0].get(name), sides[1].get(name)) for name in names]):
         raise selection.nothing_matched([left, right], "array")
+    why = "it is kept beside the library's curvature, and is no part of it."
+    remarks += left_out([left, right], selection, {*left.arrays, *right.arrays}, why)
     return found, remarks
 
 
@@ -101,6 +104,7 @@ def compare(
                 rows.append({"name": name} | judged(left, right))
             except KfacError as error:
                 remarks.append(Said("error", error.text))
+                remarks += [Skipped(*x.key, error.text) for x in sides if isinstance(x, Entry)]
                 continue
             if left and right and left.array.shape != right.array.shape:
                 shapes.append(
@@ -121,7 +125,8 @@ def compare(
     failing = [row for row in rows if row["status"] not in PASSING]
     closing = [f"Shapes differ: {some(shapes, 3)}."] if shapes else []
     closing += _explanations(rows, up_to_scale, mine)
-    closing.append(f"{count(len(rows), 'array')} compared: {len(failing) or 'none'} failed.")
+    tally = f"{count(len(rows), 'array')} compared: {len(failing) or 'none'} failed."
+    closing.append(f"Incomplete: {tally}" if troubled(remarks) else tally)
     rows = failing if only_differences else rows
     return Result(
         "compare", COLUMNS, parameters, rows, remarks, heading, closing, gate_failed=bool(failing)

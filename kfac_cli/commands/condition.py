@@ -8,6 +8,7 @@ from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.measuring import (
     measure_layers,
     measuring,
+    not_measured,
     run_each,
     stated_modes,
 )
@@ -57,6 +58,7 @@ def condition(
     with Sources(raw) as opened:
         snapshots, remarks = opened.many(sources)
         found = require_factors(snapshots, selection, layers)
+        remarks += found.remarks + not_measured(snapshots, selection, found, layers)
         if layers:
             measured, errors = measure_layers(found, damping, mode, workers, precision=precision)
             modes = [mode or pair.a.block.mode for pair in found.layers]
@@ -80,9 +82,7 @@ def condition(
             if skew := [entry.name for entry, x in each.items() if x.singular_values is not None]:
                 note = f"not symmetric, so judged by singular values: {some(skew, 3)}."
                 errors.append(Said("note", note))
-    result = Result(
-        "condition", COLUMNS, parameters, rows, remarks + found.remarks + errors, heading
-    )
+    result = Result("condition", COLUMNS, parameters, rows, remarks + errors, heading)
     return (result if max_condition is None else _gated(result, max_condition)).delivered()
 
 

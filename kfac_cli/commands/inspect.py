@@ -6,6 +6,7 @@ from functools import partial
 from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.measuring import run_each
 from kfac_cli.commands.selection import Selection
+from kfac_cli.commands.skipped import left_out
 from kfac_cli.commands.sources import Source, Sources, passed_over
 from kfac_cli.core.survey import survey
 from kfac_cli.model.result import Column, Result, Said, troubled
@@ -46,6 +47,7 @@ def inspect(
             for entry in sorted([*s.arrays, *s.beside], key=lambda entry: natural(entry.name)):
                 if selection.covers(entry):
                     jobs[entry] = Job(partial(survey, entry.array), entry.array.label)
+        remarks += left_out(snapshots, selection, jobs, "")
         if not jobs and not troubled(remarks):
             raise selection.nothing_matched(snapshots, "array of numbers")
         surveys, errors = run_each(jobs, Workers(), "Reading")

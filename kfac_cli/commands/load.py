@@ -33,6 +33,8 @@ def load(
                 raise SourceError(remark.text)
         factors = {}
         for entry, block, _ in found.factors:
+            if block.weight:
+                continue
             require_matrix(entry.array.label, entry.array.shape)
             values = np.array(entry.array.read())
             if not (

@@ -5,17 +5,17 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from kfac_cli.choices import DampingMode
-from kfac_cli.commands.selection import Found, Pair
+from kfac_cli.commands.selection import Found, Pair, Selection
+from kfac_cli.commands.skipped import left_out
 from kfac_cli.core.spectra.damping import FORMULAS, Layer
 from kfac_cli.core.spectra.measurements import Measurements, measure
 from kfac_cli.core.spectra.preconditioning import asymmetry_message
 from kfac_cli.errors import KfacError
-from kfac_cli.model.result import Remark, Said
-from kfac_cli.model.snapshot import Entry
+from kfac_cli.model.result import Remark, Said, Skipped
+from kfac_cli.model.snapshot import Entry, Snapshot
 from kfac_cli.workers import Job, Workers
 
 T = TypeVar("T")
-Subject = TypeVar("Subject")
 
 
 def measuring(entry: Entry, damping: float, **options: Any) -> Job[Measurements]:
@@ -24,19 +24,39 @@ def measuring(entry: Entry, damping: float, **options: Any) -> Job[Measurements]
 
 
 def run_each(
-    jobs: dict[Subject, Job[T]], workers: Workers, label: str = "Analysing"
-) -> tuple[dict[Subject, T], list[Remark]]:
+    jobs: dict[Entry, Job[T]], workers: Workers, label: str = "Analysing"
+) -> tuple[dict[Entry, T], list[Remark]]:
     """The results of the jobs that gave one, and the errors of the others."""
-    outcomes = workers.each(list(jobs.values()), label)
-    results = dict(zip(jobs, outcomes, strict=True))
-    return (
-        {key: result for key, result in results.items() if not isinstance(result, KfacError)},
-        [
-            Said("error", result.text)
-            for result in results.values()
-            if isinstance(result, KfacError)
-        ],
+    results, remarks, outcomes = {}, list[Remark](), workers.each(list(jobs.values()), label)
+    for entry, outcome in zip(jobs, outcomes, strict=True):
+        if isinstance(outcome, KfacError):
+            remarks += failed(entry, outcome.text)
+        else:
+            results[entry] = outcome
+    return results, remarks
+
+
+def failed(entry: Entry, message: str) -> list[Remark]:
+    return [
+        Said("error", message),
+        Skipped(*entry.key, message.removeprefix(f"{entry.array.label}: ")),
+    ]
+
+
+def not_measured(
+    snapshots: Sequence[Snapshot], selection: Selection, found: Found, layers: bool
+) -> list[Remark]:
+    """What `condition` and `spectrum` pass over."""
+    used = (
+        {f.entry for pair in found.layers for f in pair[1:]}
+        if layers
+        else {f.entry for f in found.factors}
     )
+    alone = [
+        Skipped(*f.entry.key, "it has no partner.") for f in found.factors if f.entry not in used
+    ]
+    wholes = {entry for s in snapshots for block in s.blocks for entry in block.covariances}
+    return [*alone, *left_out(snapshots, selection, wholes, "it is not a factor.")]
 
 
 class MeasuredLayer(NamedTuple):
@@ -56,7 +76,10 @@ def measure_layers(
     measured, remarks = run_each(jobs, workers)
     for entry in [entry for entry, x in measured.items() if x.singular_values is not None]:
         asymmetry = measured.pop(entry).profile.asymmetry
-        remarks.append(Said("error", asymmetry_message(entry.array.label, asymmetry)))
+        remarks += failed(entry, asymmetry_message(entry.array.label, asymmetry))
+    for _, *sides in found.layers:
+        if not all(f.entry in measured for f in sides):
+            remarks += [Skipped(*f.entry.key, "its partner could not be measured.") for f in sides]
     return [
         MeasuredLayer(p, Layer(measured[p.a.entry], measured[p.g.entry]), mode or p.a.block.mode)
         for p in found.layers

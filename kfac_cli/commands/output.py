@@ -49,7 +49,8 @@ class Writer:
         self.attributes: dict[str, dict[str, Any]] = {}
         if self.destination:
             self.names = [self.place(name) for name in names if name not in kept]
-            self.destination.check(self.names, [x.address.path for x in inputs if x.address.path])
+            paths = {x.address.path: x.partial for x in sorted(inputs, key=lambda x: x.partial)}
+            self.destination.check(self.names, {path: x for path, x in paths.items() if path})
 
     def place(self, name: str) -> str:
         return self.destination.place(name, self.single) if self.destination else name

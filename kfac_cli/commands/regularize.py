@@ -25,7 +25,7 @@ from kfac_cli.core.survey import survey
 from kfac_cli.errors import InvalidParameterError, require_range
 from kfac_cli.limits import require_matrix
 from kfac_cli.model.arrays import Array, is_square
-from kfac_cli.model.result import Column, Remark, Result, Row, Said, troubled
+from kfac_cli.model.result import Column, Remark, Result, Row, Said, Skipped, troubled
 from kfac_cli.model.snapshot import Entry, Text
 from kfac_cli.progress import track
 from kfac_cli.spelling import option
@@ -80,13 +80,14 @@ def regularize_source(
 
     verb, remarks = "passed over" if output.output is None else "copied unchanged", run.remarks
     for names, why in (
-        (run.weights, f"{verb}, as far from symmetric and so probably weights"),
+        (run.weights, f"{verb}, as probably weights"),
         (
             [x.name for x in rewrite.items if x.name not in changed],
             f"{verb}, as not factors or not selected",
         ),
         ([entry.name for entry in snapshot.beside], "passed over, as not the layout's factors"),
     ):
+        remarks += [Skipped(text, name, f"it was {why}.") for name in names]
         if names:
             remarks.append(Said("note", f"{count(len(names), 'array')} {why}: {some(names, 3)}."))
     if run.unfit:
@@ -155,14 +156,17 @@ class _Run:
             yield item, values
         if not self.rows:
             raise InvalidParameterError(
-                f"{factors[0].entry.source} has no factors: {some(self.weights)} are far from "
-                "symmetric, so probably weights. Name one as FILE:NAME to regularise it anyway."
+                f"{factors[0].entry.source} has no factors: {some(self.weights)} are named as "
+                "weights or far from symmetric. Name one as FILE:NAME to regularise it anyway."
             )
 
     def _result(self, factors: list[Factor]) -> Array | None:
         """The regularised matrix or stack, or None if it is to be copied."""
         whole = factors[0].entry.whole
         dtype = self.output.result_type([whole.array])
+        if factors[0].block.weight:
+            self.weights.append(whole.name)
+            return None
         if not factors[0].entry.stack:
             return self._matrix(factors[0], dtype)
         if factors[0].block.presumed and (survey(whole.array).asymmetry or 0) > WEIGHT_ASYMMETRY:

@@ -10,8 +10,9 @@ from kfac_cli.commands.sources import passed_over
 from kfac_cli.errors import NothingFoundError, SourceError
 from kfac_cli.limits import MAX_ARRAYS
 from kfac_cli.model.arrays import is_square
-from kfac_cli.model.result import Remark, Said, troubled
+from kfac_cli.model.result import Remark, Said, Skipped, troubled
 from kfac_cli.model.snapshot import Block, Entry, Problem, Snapshot, Text
+from kfac_cli.model.store import Stray
 from kfac_cli.spelling import option
 from kfac_cli.text import dims, matches, natural, some
 
@@ -24,9 +25,11 @@ class Selection(NamedTuple):
     raw: bool = False
     precision: str | None = None
 
-    def covers(self, item: Entry | Problem | Text, *aliases: str) -> bool:
+    def covers(self, item: Entry | Problem | Text | Stray, *aliases: str) -> bool:
         """Is it selected by any of its names? So is a broken file that such an array may lie in."""
-        names = item.name, *aliases
+        if not (self.select or self.exclude):
+            return True
+        names = item.name, item.alias or item.name, *aliases
         chosen = not self.select or matches(self.select, names)
         if isinstance(item, Problem) and item.container and not chosen:
             starts = [re.split(r"[*?[]", glob.lstrip("/"))[0] for glob in self.select]
@@ -81,8 +84,10 @@ def find_factors(snapshots: Sequence[Snapshot], selection: Selection, by_layer: 
     for block in _joined(snapshots):
         if vast := [e for e in block.entries if e.array.shape[:-2] > (MAX_ARRAYS,)]:
             why = f"a stack of {dims(vast[0].array.shape)} is past the limit of {MAX_ARRAYS:,}."
-            errors = (Said("error", f"{e.array.label}: {why}") for e in vast if selection.covers(e))
-            found.remarks.extend(errors)
+            for e in filter(selection.covers, block.entries):
+                found.remarks.extend(
+                    [Said("error", f"{e.array.label}: {why}"), Skipped(*e.key, why)]
+                )
             continue
         for member in block.members():
             names = (block.name, member.name) if len(member.sides) == 2 else ()
@@ -109,8 +114,8 @@ def require_factors(snapshots: Sequence[Snapshot], selection: Selection, by_laye
     for entry in (f.entry for f in found.factors if by_layer and f.entry not in paired):
         lone[entry.source].append(entry.name)
     for s in snapshots:
-        rest: list[Entry | Problem | Text] = [*s.others, *s.beside, *s.texts]
-        rest += set(s.problems) - set(_lost(s))
+        rest: list[Entry | Problem | Text] = [*s.others, *(x for x in s.texts if not x.beside)]
+        rest += {p for p in s.problems if not p.beside} - set(_lost(s))
         names = sorted((item.name for item in rest if selection.covers(item)), key=natural)
         found.remarks.extend(passed_over(s.source, names, "not factors"))
         found.remarks.extend(passed_over(s.source, lone[s.source], "factors with no partner"))

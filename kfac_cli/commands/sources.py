@@ -11,7 +11,7 @@ from kfac_cli import layouts
 from kfac_cli.errors import InvalidParameterError, KfacError, SourceError
 from kfac_cli.formats.address import resolve
 from kfac_cli.formats.opening import open_store
-from kfac_cli.model.result import Recognised, Remark, Said
+from kfac_cli.model.result import Recognised, Remark, Said, Skipped
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.store import Address, Handles
 from kfac_cli.text import count, some
@@ -52,13 +52,15 @@ class Sources(ExitStack):
         """Those that can be opened, and what is to be said of them and of the rest."""
         if not sources:
             raise InvalidParameterError("give at least one source.")
-        snapshots, failures, seen = [], [], set()
+        snapshots, failures, seen = [], list[Remark](), set()
 
         def attempt(opening: Callable[[Any], T], source: Source) -> list[T]:
             try:
                 return [opening(source)]
             except KfacError as error:
-                failures.append(error)
+                name = source.text if isinstance(source, Address) else source
+                name = name if isinstance(name, str) else f"<{type(source).__name__}>"
+                failures.extend([error, Skipped(name, None, error.text)])
                 return []
 
         for source in spread(sources):

@@ -14,6 +14,7 @@ from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.measuring import (
     measure_layers,
     measuring,
+    not_measured,
     run_each,
     stated_modes,
 )
@@ -88,7 +89,9 @@ def spectrum(
         require_writable(plot, force)
     with Sources(raw) as opened:
         snapshots, remarks = opened.many(sources)
-        found = require_factors(snapshots, Selection(select, exclude, raw, precision), layers)
+        selection = Selection(select, exclude, raw, precision)
+        found = require_factors(snapshots, selection, layers)
+        remarks += found.remarks + not_measured(snapshots, selection, found, layers)
         keys = [(pair.a.entry.source, pair.name) for pair in found.layers]
         keys = keys if layers else [factor.entry.key for factor in found.factors]
         # Sources that use the same name are told apart by their place on the command line.
@@ -106,7 +109,7 @@ def spectrum(
             heading += lines
         else:
             rows, spectra, errors = _of_factors(found, damping, precision, workers)
-    remarks += [*found.remarks, *errors, *_remarks(rows)]
+    remarks += [*errors, *_remarks(rows)]
     curves = [x.curve._replace(name=names[key]) for key, x in spectra.items()]
     lacking = some(name for key, name in names.items() if key not in spectra)
     if plot is not None and spectra:

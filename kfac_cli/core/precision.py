@@ -11,8 +11,17 @@ from kfac_cli.spelling import option
 
 EPS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 RTOL = {"float64": 1e-7, "float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
-# The two 16-bit types, with their smallest subnormal numbers.
+# The types of 16 bits or fewer, with their smallest numbers.
 HALF = {"float16": 2.0**-24, "bfloat16": 2.0**-133}
+for _name, _bits, _least in (
+    ("float8_e4m3fn", 3, -9),
+    ("float8_e4m3fnuz", 3, -10),
+    ("float8_e5m2", 2, -16),
+    ("float8_e5m2fnuz", 2, -17),
+    ("float8_e8m0fnu", 0, -127),
+):
+    # One step of rounding, since more than that would let nearly any two arrays pass.
+    EPS[_name], RTOL[_name], HALF[_name] = 2.0**-_bits, min(2.0**-_bits, 0.25), 2.0**_least
 # An eigenvalue must pass this share of ||M||_F for float64 arithmetic to see it as positive.
 RESOLUTION = 8 * EPS["float64"]
 

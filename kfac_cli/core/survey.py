@@ -64,6 +64,19 @@ def bad_values(array: LazyArray) -> BadValues:
     return bad
 
 
+def is_mask(array: LazyArray) -> bool:
+    """Is it an additive attention mask: -inf on the whole upper triangle, or else amid zeros?"""
+    causal, zeros, hidden = array.ndim >= 2, array.ndim >= 2, 0
+    for box in boxes(array) if causal else ():
+        block = array.read(box)
+        masked, (rows, columns) = block == -np.inf, (np.arange(s.start, s.stop) for s in box[-2:])
+        above = columns > rows[:, None]
+        causal = causal and bool((masked == above).all() and (masked | np.isfinite(block)).all())
+        zeros, hidden = zeros and bool((masked | (block == 0)).all()), hidden + int(masked.sum())
+    # A lone -inf is a pattern only if the rest is zeros too.
+    return (causal and zeros) or ((causal or zeros) and 1 < hidden < array.size)
+
+
 def require_finite(block: Array, array: LazyArray) -> None:
     """If `block`, which was read from `array`, holds NaN or Inf, say where the first one is."""
     if not np.isfinite(block).all():

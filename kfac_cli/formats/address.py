@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+from contextlib import ExitStack
 from typing import IO
 
 from kfac_cli.errors import SourceError
@@ -12,6 +13,7 @@ from kfac_cli.formats import detect
 from kfac_cli.formats.binary.files import reading
 from kfac_cli.formats.hdf5.signature import HDF5_MAGIC
 from kfac_cli.formats.numpy import npy
+from kfac_cli.interrupts import on_interrupt
 from kfac_cli.model.store import Address, Handles
 from kfac_cli.text import join, natural, nearest
 
@@ -26,6 +28,8 @@ def resolve(text: str) -> list[Address]:
     """The one address that `text` spells or, for a glob, those it matches in natural order."""
     if text == STDIN:
         return [Address(text, text)]
+    if not text:
+        raise SourceError("a source's path is empty. Check the variable that gives it.")
     cuts = [len(text), *(i for i in reversed(range(len(text))) if text[i] == ":")]
     for cut in cuts:
         if os.path.exists(text[:cut]):
@@ -86,18 +90,21 @@ def _spool(stream: IO[bytes], label: str, handles: Handles) -> str:
         head = stream.read(512)
         if not head:
             raise SourceError("it is empty (0 bytes), or was already read for another `-`.")
-        if head.startswith((b"PK", HDF5_MAGIC)) or head[7:9] == b"\0{":
+        if head.startswith((b"PK", HDF5_MAGIC)) or head[7:9] == b"\0{" or detect.PICKLE.match(head):
             raise SourceError("only a .npy can be piped in. Give this file by its path.")
         if not npy.MAGIC.startswith(head[:6]):
             raise detect.refusal(head)
-        copy = handles.get(_scratch, stream)
+        copy = handles.get(_Scratch, stream).file
         copy.write(head)
         shutil.copyfileobj(stream, copy, 2**20)
         copy.flush()
     return copy.name
 
 
-def _scratch(_: IO[bytes]) -> IO[bytes]:
-    import tempfile
+class _Scratch(ExitStack):
+    def __init__(self, _: IO[bytes]) -> None:
+        import tempfile
 
-    return tempfile.NamedTemporaryFile(prefix="kfac-", suffix=".npy")
+        super().__init__()
+        self.file = self.enter_context(tempfile.NamedTemporaryFile(prefix="kfac-", suffix=".npy"))  # noqa: SIM115
+        self.enter_context(on_interrupt(self.file.close))

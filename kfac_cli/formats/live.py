@@ -10,11 +10,20 @@ from typing import Any
 import numpy as np
 
 from kfac_cli.errors import InvalidParameterError
+from kfac_cli.formats.binary.elements import unknown_type
 from kfac_cli.formats.binary.files import reading
 from kfac_cli.formats.objects import ObjectWalk, Plain
 from kfac_cli.model.arrays import Array, Box, InMemory, LazyArray
 from kfac_cli.model.store import Address, Handles, Store
-from kfac_cli.model.tree import COMPLEX, MEMORY, Content, NotNumbers, Origin, Unreadable
+from kfac_cli.model.tree import (
+    COMPLEX,
+    MEMORY,
+    Content,
+    NotNumbers,
+    Origin,
+    Unreadable,
+    complex_numbers,
+)
 
 # NumPy lacks these, and their values all fit float32.
 NARROW_FLOATS = "bfloat16", "float8"
@@ -23,7 +32,7 @@ NARROW_FLOATS = "bfloat16", "float8"
 def open_object(source: Any, label: str, handles: Handles) -> Store:
     store, array = Store(Address(label, ""), handles), _numbers(source, nested=False)
     with reading(label):
-        tree = ObjectWalk(_leaf, _children).tree(source if array is None else array)
+        tree = ObjectWalk(_leaf, _children, _kind).tree(source if array is None else array)
     if not (tree.arrays or tree.children or isinstance(source, Mapping | list | tuple)):
         raise InvalidParameterError(
             "a source is a path, an array, a mapping or list of arrays, or an object with "
@@ -56,11 +65,13 @@ def live_array(values: Any) -> Content | None:
 
 def _typed(values: Any, kind: type["_Borrowed"]) -> Content:
     if values.dtype.kind == "c":
-        return Unreadable(COMPLEX, values.shape)
+        return complex_numbers(values.shape)
     if values.dtype.kind == "O":
         return Unreadable("it is an object array. Give its matrices in a list or a dict.")
     if values.dtype.kind in "fiub" or values.dtype.name.startswith(NARROW_FLOATS):
         return kind(values, values.dtype.name)
+    if "float" in values.dtype.name:
+        return Unreadable(unknown_type(values.dtype.name), values.shape)
     return NotNumbers(f"values of type {values.dtype}")
 
 
@@ -71,15 +82,15 @@ def _tensor(tensor: Any, torch: Any) -> Content:
         if any(p.is_partial() for p in tensor.placements) or tensor.to_local().shape != shape:
             return Unreadable("this rank holds a part of it. Give tensor.full_tensor().", shape)
         tensor = tensor.to_local()
-    for fault, reason in (
-        (tensor.is_complex(), COMPLEX),
-        (tensor.is_meta, "it is a meta tensor, which has no values."),
-        (tensor.is_nested, "it is a nested tensor. Give its parts, from tensor.unbind()."),
-        (tensor.is_quantized, "it is a quantised tensor. Give tensor.dequantize()."),
-        (tensor.layout != torch.strided, "it is a sparse tensor. Give tensor.to_dense()."),
+    for fault, floats, reason in (
+        (tensor.is_complex(), False, COMPLEX),
+        (tensor.is_meta, False, "it is a meta tensor, which has no values."),
+        (tensor.is_nested, True, "it is a nested tensor. Give tensor.unbind()."),
+        (tensor.is_quantized, False, "it is a quantised tensor. Give tensor.dequantize()."),
+        (tensor.layout != torch.strided, True, "it is a sparse tensor. Give tensor.to_dense()."),
     ):
         if fault:
-            return Unreadable(reason, shape)
+            return Unreadable(reason, shape, floats=floats)
     return _Tensor(tensor, name)
 
 
@@ -135,6 +146,10 @@ def _numbers(value: Any, nested: bool) -> Array | None:
     except (ValueError, TypeError, RuntimeError):
         return None
     return array if array.dtype.kind in "fiub" else None
+
+
+def _kind(value: Any) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}"
 
 
 def _children(value: Any) -> Iterable[tuple[str | int, Any]]:

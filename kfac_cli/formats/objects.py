@@ -22,6 +22,7 @@ class ObjectWalk:
     leaf: Callable[[Any], Content | Plain | None]
     # (key, child) pairs. A position is an int, and the empty key adds nothing to the path.
     children: Callable[[Any], Iterable[tuple[str | int, Any]]]
+    kind: Callable[[Any], str] = lambda _: ""
     # By id, the objects not to enter. They are held, so that no other gets the same id.
     barred: dict[int, Any] = field(default_factory=dict)
     visits: int = 0
@@ -44,6 +45,7 @@ class ObjectWalk:
         elif found is not None:
             node.add("", found)
         else:
+            node.kind = node.kind or self.kind(saved)
             arrays, visits, self.barred[id(saved)] = node.arrays, self.visits, saved
             for key, child in self.children(saved):
                 if not (isinstance(key, int) and key > MAX_ARRAYS and isinstance(child, Plain)):

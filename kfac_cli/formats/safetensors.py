@@ -8,17 +8,19 @@ from collections.abc import Iterable
 from typing import IO, Any
 
 from kfac_cli.errors import OutputError, SourceError
+from kfac_cli.formats.binary.elements import FLOAT8, Element, encode, unknown_type
 from kfac_cli.formats.binary.files import File, truncated
-from kfac_cli.formats.binary.strided import Element, Strided, encode
+from kfac_cli.formats.binary.strided import Strided
 from kfac_cli.limits import require_count, require_header
 from kfac_cli.model.arrays import LazyArray, row_boxes
-from kfac_cli.model.tree import COMPLEX, Content, Node, NotNumbers, Unreadable
+from kfac_cli.model.tree import Content, Node, NotNumbers, Unreadable, complex_numbers
 
 TYPES = {"BOOL": "bool", "BF16": "bfloat16"}
 TYPES |= {f"F{bits}": f"float{bits}" for bits in (16, 32, 64)}
 TYPES |= {
     f"{k[0].upper()}{bits}": f"{k}{bits}" for k in ("int", "uint") for bits in (8, 16, 32, 64)
 }
+TYPES |= {f"F8_{name[7:].upper().removesuffix('FN').removesuffix('FNU')}": name for name in FLOAT8}
 CODES = {name: code for code, name in TYPES.items()}
 
 
@@ -39,6 +41,12 @@ def read(file: File) -> Node:
         end = last
     if start + end > file.size:
         raise truncated(start + end, file.size)
+    with open(file.path, "rb") as stream:
+        stream.seek(start + end)
+        if file.size - start - end > 2**16 or stream.read().strip(b"\0"):
+            raise SourceError(
+                f"it has {file.size - start - end} bytes after its arrays. Save it again."
+            )
     found = Node()
     found.attributes = lambda: dict(metadata)
     for name, entry in header.items():
@@ -49,8 +57,8 @@ def read(file: File) -> Node:
 def _array(file: File, start: int, name: str, entry: dict[str, Any]) -> Content:
     code, shape, (first, last) = entry["dtype"], entry["shape"], entry["data_offsets"]
     if code not in TYPES:
-        reason = f"its type {code} is not one that kfac reads. Save it as float32."
-        return Unreadable(COMPLEX if code in ("C64", "C128") else reason, tuple(shape))
+        shape = tuple(shape)
+        return complex_numbers(shape) if code[:1] == "C" else Unreadable(unknown_type(code), shape)
     array = Strided(file, start + first, Element.named(TYPES[code]), shape)
     if array.stored_bytes != last - first:
         raise SourceError(

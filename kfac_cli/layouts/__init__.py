@@ -4,6 +4,7 @@ A library's layout is a module with two functions. `find(tree)` yields each node
 library's structure starts, and `read(claim)` returns its Library and its Blocks.
 """
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from kfac_cli.layouts import (
     bergson,
     curvlinops,
     distributed_shampoo,
+    flattened,
     kfac_pytorch,
     kronfluence,
     laplace,
@@ -19,9 +21,10 @@ from kfac_cli.layouts import (
 )
 from kfac_cli.layouts.claim import Claim, Layout
 from kfac_cli.layouts.narrowing import narrowed
+from kfac_cli.layouts.natures import nature_of
 from kfac_cli.model.snapshot import Block, Entry, Library, Problem, Snapshot, Text
 from kfac_cli.model.store import Store
-from kfac_cli.model.tree import MEMORY, NotNumbers, Unreadable
+from kfac_cli.model.tree import MEMORY, Node, NotNumbers, Unreadable
 from kfac_cli.text import count, natural, some
 
 # Sought among the objects of each checkpoint, and among the files of a folder.
@@ -48,13 +51,18 @@ def snapshot(store: Store, raw: bool = False) -> Snapshot:
         if path in used or content is None:
             continue
         if isinstance(content, Unreadable):
-            facts = content.shape, content.container, node in near
-            problems.append(Problem(name, f"{node.label}: {content.reason}", (path,), *facts))
+            facts = content.shape, content.container, node in near, content.floats
+            file = node.label if node.file and content.container else ""
+            problems.append(
+                Problem(name, node.label, content.reason, (path,), *facts, file, node.alias)
+            )
         elif isinstance(content, NotNumbers):
-            texts.append(Text(name, node.label, content, node in near))
+            texts.append(Text(name, node.label, content, (path,), node in near))
         else:
             content.label = node.label
-            (beside if node in near else others).append(Entry(source, name, content, (path,)))
+            nature = nature_of(node, content)
+            entry = Entry(source, name, content, (path,), nature=nature, alias=node.alias)
+            (beside if node in near else others).append(entry)
     whole = Snapshot(
         store.address,
         libraries=tuple(dict.fromkeys(libraries)),
@@ -64,6 +72,7 @@ def snapshot(store: Store, raw: bool = False) -> Snapshot:
         texts=tuple(texts),
         problems=tuple(sorted(problems, key=lambda problem: natural(problem.name))),
         attributes={node.path: node.attributes for node in store.tree.walk() if node.attributes},
+        strays=tuple(store.strays),
         notes=() if raw else tuple(_notes(store, bool(claims))),
     )
     return plain.with_blocks(narrowed(whole, store.lone), store.lone)
@@ -71,8 +80,9 @@ def snapshot(store: Store, raw: bool = False) -> Snapshot:
 
 def _claims(store: Store) -> Iterator[tuple[Layout, Claim]]:
     source, taken = store.address.text, set[str]()
-    for file in (node for node in store.tree.walk() if node.file and node.file.objects):
-        found = [(layout, root) for layout in IN_OBJECTS for root in layout.find(file)]
+    for file in [node for node in store.tree.walk() if node.file and node.file.objects]:
+        flattened.nest(file, lambda tree: len(_matches(tree)))
+        found = _matches(file)
         # Two optimisers in one checkpoint, or runs in one folder, are told apart by their paths.
         for layout, root in found:
             yield layout, Claim(source, root, file, root if found[1:] else file, taken)
@@ -81,10 +91,19 @@ def _claims(store: Store) -> Iterator[tuple[Layout, Claim]]:
             yield from ((layout, Claim(source, n, n, n, taken)) for n in layout.find(store.tree))
 
 
+def _matches(file: Node) -> list[tuple[Layout, Node]]:
+    return [
+        (layout, root) for layout in IN_OBJECTS for root in layout.find(file) if root.top is file
+    ]
+
+
 def _notes(store: Store, recognised: bool) -> Iterator[str]:
     path = store.address.path
     if store.strays and not recognised:
         files = count(len(store.strays), "file")
-        yield f"{path}: passed over {files} that kfac does not read: {some(store.strays, 3)}."
+        yield (
+            f"{path}: passed over {files} that kfac does not read: "
+            f"{some((os.path.basename(x.path) for x in store.strays), 3)}."
+        )
     if kronfluence.is_part(path) or bergson.is_part(path):
         yield f"{path} holds undivided sums. Give its dump's folder to get the factors."

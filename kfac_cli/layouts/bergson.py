@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 
 from kfac_cli.choices import DampingMode
 from kfac_cli.layouts.claim import Claim, per_sample
 from kfac_cli.model.arrays import LazyArray
 from kfac_cli.model.snapshot import Block, Entry, Library
 from kfac_cli.model.tree import Content, Node, Unreadable
-from kfac_cli.model.views import Stacked
+from kfac_cli.model.views import Mosaic
 from kfac_cli.text import dims, join
 
 LIBRARY = Library("bergson", "shards joined, and each sum divided by the count", DampingMode.EXACT)
@@ -64,4 +65,7 @@ def _joined(shards: list[Node], module: str) -> Content:
             f"a shard is missing: the {len(parts)} found hold {rows} of its {columns} rows. "
             f"Restore shard_{len(parts)}.safetensors."
         )
-    return Stacked(parts)
+    tops = accumulate((part.shape[0] for part in parts), initial=0)
+    return Mosaic(
+        (rows, columns), [((top, 0), part) for part, top in zip(parts, tops, strict=False)]
+    )

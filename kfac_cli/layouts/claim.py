@@ -44,7 +44,7 @@ class Claim:
         if isinstance(content, LazyArray):
             content.label = label
             return Entry(self.source, name, content, tuple(stored))
-        self.problems.append(Problem(name, f"{label}: {content.reason}", tuple(stored)))
+        self.problems.append(Problem(name, label, content.reason, tuple(stored)))
         return None
 
     def square(

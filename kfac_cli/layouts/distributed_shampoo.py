@@ -1,8 +1,6 @@
 """Distributed Shampoo: `.../shampoo/factor_matrices/<j>`, square or a packed upper triangle."""
 
 import math
-import re
-from collections import defaultdict
 from collections.abc import Iterator
 
 from kfac_cli.layouts.claim import RAW, Claim
@@ -11,29 +9,28 @@ from kfac_cli.model.snapshot import Block, Library, Part
 from kfac_cli.model.tree import Content, Node, Unreadable
 from kfac_cli.model.views import Triangle
 
-# `distributed_state_dict` flattens the same path into a JSON list.
-FACTOR = re.compile(
-    r'((?:.*/)?)shampoo/factor_matrices/\d+|(.*\[[^/]*)"shampoo", "factor_matrices", "?\d+"?\]',
-    re.S,
-)
-
 
 def find(tree: Node) -> Iterator[Node]:
-    if any(map(FACTOR.fullmatch, tree.leaves())):
+    if any(map(_factors, tree.holding("shampoo"))):
         yield tree
 
 
 def read(claim: Claim) -> tuple[Library, list[Block]]:
-    parts, packed = defaultdict[str, list[Part]](list), 0
-    for node in claim.root.leaves().values():
-        if found := FACTOR.fullmatch(node.path):
-            array = _unpacked(node.content)
-            packed += array is not node.content
-            parts[(found[1] or found[2] or "").rstrip("/")].append(
-                Part(claim.square(node, array=array))
-            )
+    blocks, packed = [], 0
+    for block in filter(_factors, claim.root.holding("shampoo")):
+        arrays = {node: _unpacked(node.content) for node in _factors(block)}
+        packed += sum(array is not node.content for node, array in arrays.items())
+        blocks.append(
+            Block(block.path, tuple(Part(claim.square(n, array=x)) for n, x in arrays.items()))
+        )
     action = f"{packed} upper triangles unpacked" if packed else "factors as stored"
-    return Library("Distributed Shampoo", action), [Block(k, tuple(v)) for k, v in parts.items()]
+    return Library("Distributed Shampoo", action), blocks
+
+
+def _factors(block: Node) -> list[Node]:
+    return [
+        node for node in block["shampoo/factor_matrices"] if node.content and node.key.isdecimal()
+    ]
 
 
 def _unpacked(packed: Content | None) -> Content | None:

@@ -11,7 +11,9 @@ def narrowed(whole: Snapshot, lone: bool) -> Snapshot:
     """One array that is named, as a `lone` one is, must be readable."""
     part = _inside(whole) if whole.address.name else whole
     held: list[Entry | Problem | Text] = [*(part.subjects or part.texts)]
-    if len(held) != 1 or not (lone or whole.address.name in (held[0].name, *held[0].stored[:1])):
+    if len(held) != 1 or not (
+        lone or whole.address.name in (held[0].name, held[0].stored[0], held[0].alias or None)
+    ):
         return part
     if not isinstance(held[0], Entry):
         raise SourceError(held[0].message)
@@ -28,7 +30,7 @@ def _inside(whole: Snapshot) -> Snapshot:
     by_name = any(within(subject.name) for subject in whole.subjects)
 
     def kept(item: Entry | Problem | Text) -> bool:
-        return within(item.name) or (not by_name and within(item.stored[0]))
+        return within(item.name) or (not by_name and (within(item.stored[0]) or within(item.alias)))
 
     blocks = (block.mapped(lambda entry: entry if kept(entry) else None) for block in whole.blocks)
     part = replace(
@@ -39,16 +41,19 @@ def _inside(whole: Snapshot) -> Snapshot:
         texts=tuple(filter(kept, whole.texts)),
         problems=tuple(filter(kept, whole.problems)),
         attributes={name: get for name, get in whole.attributes.items() if within(name)},
+        strays=tuple(stray for stray in whole.strays if within(stray.name)),
         notes=(),
     )
     if part.blocks or (part.libraries and any(not p.beside for p in part.problems)):
         return part
     # What is stored beside curvature becomes the subject by being named.
     others = (*part.others, *part.beside)
+    partial = not (others or part.texts or part.problems)
     return replace(
         part,
         libraries=(),
-        others=others if others or part.texts or part.problems else (_member(whole),),
+        others=(_member(whole),) if partial else others,
+        partial=partial,
         beside=(),
         texts=tuple(text._replace(beside=False) for text in part.texts),
         problems=tuple(problem._replace(beside=False) for problem in part.problems),
@@ -63,7 +68,11 @@ def _member(whole: Snapshot) -> Entry:
         if wanted.startswith(f"{problem.name}/"):
             raise SourceError(problem.message)
     for entry in entries:
-        stack = entry.name == parent and entry.array.ndim == 3 and index.isdecimal()
+        stack = (
+            parent in (entry.name, entry.alias or None)
+            and entry.array.ndim == 3
+            and index.isdecimal()
+        )
         if stack and int(index) < entry.array.shape[0]:
             return replace(entry.member(int(index)), name=wanted, stack=None)
     names = {name for e in entries[:10_000] for name in (e.name, e.name.rpartition("/")[0])}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kfac_cli.model.arrays import is_square
-from kfac_cli.model.snapshot import Block, Entry, Part, Snapshot
+from kfac_cli.model.snapshot import Block, Entry, Nature, Part, Snapshot
 from kfac_cli.text import stem
 
 ROLE = re.compile(r"(?:(?P<layer>.*)(?P<mark>[/_.]))?(?P<role>[AGag])", re.S)
@@ -41,6 +41,7 @@ def _base(path: str) -> str:
 
 def _blocks(snapshot: Snapshot, scope: str) -> Iterator[Block]:
     alone = len(snapshot.subjects) == 1
+    mixed = any(entry.array.ndim and not is_square(entry.array.shape) for entry in snapshot.others)
     groups = defaultdict[tuple[str, str], dict[str, Entry]](dict)
     for entry in snapshot.others:
         square = is_square(entry.array.shape)
@@ -49,7 +50,12 @@ def _blocks(snapshot: Snapshot, scope: str) -> Iterator[Block]:
         elif (square and (alone or not _is_parameter(entry))) or (
             snapshot.named and entry.array.ndim == 2 and entry.array.size
         ):
-            yield Block(entry.name, (Part(entry),), presumed=not alone)
+            # A 1x1 matrix is symmetric whatever it is, so only its company can tell.
+            weight = entry.nature is Nature.WEIGHT or (entry.array.size == 1 and mixed)
+            if alone or not (weight and entry.array.size == 1):
+                yield Block(
+                    entry.name, (Part(entry),), presumed=not alone, weight=weight and not alone
+                )
     for (layer, mark), sides in groups.items():
         for a, g in ("AG", "ag", "Ag", "aG"):
             if {a, g} <= set(sides) and sides[a].array.shape[:-2] == sides[g].array.shape[:-2]:
@@ -61,5 +67,6 @@ def _blocks(snapshot: Snapshot, scope: str) -> Iterator[Block]:
 
 
 def _is_parameter(entry: Entry) -> bool:
-    """Square, yet known to be no factor: an optimiser's moments, or a [C, 1, 1] channel scale."""
-    return bool(MOMENTS.search(entry.name)) or entry.array.shape[1:] == (1, 1)
+    """Square, yet no factor: an optimiser's moments, a mask, or a [C, 1, 1] channel scale."""
+    scale = entry.array.shape[1:] == (1, 1)
+    return scale or entry.nature is Nature.CONSTANT or bool(MOMENTS.search(entry.name))

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from kfac_cli.errors import KfacError
 from kfac_cli.spelling import Spelling, as_flags, as_keywords
+from kfac_cli.text import natural
 
 Row = dict[str, Any]
 Severity = Literal["error", "warning"]
@@ -56,8 +57,16 @@ class Recognised(NamedTuple):
         return f"{self.source}: {self.layout} layout, {self.action}"
 
 
+class Skipped(NamedTuple):
+    """An array, or with no `name` a whole file, that was found and not judged."""
+
+    source: str
+    name: str | None
+    reason: str
+
+
 # A KfacError is trouble with a whole source, which Python callers get as an exception.
-Remark = Said | Recognised | KfacError
+Remark = Said | Recognised | Skipped | KfacError
 
 
 def troubled(remarks: Sequence[Remark]) -> bool:
@@ -78,7 +87,7 @@ class Histogram(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """`passed`, `rows`, `findings`, `errors` and `to_dict()` are public, and `str()` is a table."""
+    """`passed`, `rows`, `findings`, `skipped`, `errors` and `to_dict()` are public."""
 
     command: str
     columns: Sequence[Column]
@@ -93,6 +102,7 @@ class Result:
     findings: list[Finding] = field(default_factory=list)
     verdicts: bool = False  # do the findings stand in for the rows in the table?
     judged: int = 0  # how many arrays of curvature the findings rest on
+    files: Mapping[str, str] = field(default_factory=dict)  # each source's path
     strict: bool = False
     gate_failed: bool = False
 
@@ -114,21 +124,42 @@ class Result:
     def layouts(self) -> list[Recognised]:
         return [remark for remark in self.remarks if isinstance(remark, Recognised)]
 
-    def said(self, kind: str) -> list[str]:
-        lines = self.spelt(as_keywords, findings=False).remarks
-        return list(dict.fromkeys(x.text for x in lines if isinstance(x, Said) and x.kind == kind))
+    @property
+    def skipped(self) -> list[Row]:
+        """`source`, `name` and `reason` of all that was found and not judged."""
+        first = {x[:2]: x for x in reversed(self.remarks) if isinstance(x, Skipped)}
+        found = sorted(first.values(), key=lambda x: (natural(x.source), natural(x.name or "")))
+        return [x._replace(reason=as_keywords(x.reason))._asdict() for x in found]
 
-    def spelt(self, spell: Spelling, findings: bool = True) -> Self:
+    @property
+    def summary(self) -> list[str]:
+        """The lines under the table. The last has the verdict, and counts what was skipped."""
+        skipped = len({x[:2] for x in self.remarks if isinstance(x, Skipped)})
+        *lines, last = [*map(as_keywords, self.closing)] or [""]
+        last = f"{last} Skipped {skipped}.".lstrip() if skipped else last
+        return [*lines, last] if last else lines
+
+    def said(self, kind: str) -> list[str]:
+        lines = (Said("error", x.text) if isinstance(x, KfacError) else x for x in self.remarks)
+        texts = (x.text for x in lines if isinstance(x, Said) and x.kind == kind)
+        return [as_keywords(text) for text in dict.fromkeys(texts)]
+
+    def spelt(self, spell: Spelling) -> Self:
         """This result with the options in its sentences spelt out."""
-        remarks = (Said("error", x.text) if isinstance(x, KfacError) else x for x in self.remarks)
+
+        def remark(x: Remark) -> Remark:
+            if isinstance(x, KfacError | Said):
+                return Said(getattr(x, "kind", "error"), spell(x.text))
+            return x._replace(reason=spell(x.reason)) if isinstance(x, Skipped) else x
+
         return replace(
             self,
-            remarks=[Said(x.kind, spell(x.text)) if isinstance(x, Said) else x for x in remarks],
+            remarks=[*map(remark, self.remarks)],
             heading=[*map(spell, self.heading)],
             closing=[*map(spell, self.closing)],
             findings=[
                 replace(f, evidence=spell(f.evidence), advice=spell(f.advice))
-                for f in (self.findings if findings else ())
+                for f in self.findings
             ],
         )
 

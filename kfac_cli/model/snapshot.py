@@ -2,18 +2,28 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
 from kfac_cli.choices import DampingMode
 from kfac_cli.errors import SourceError
 from kfac_cli.model.arrays import LazyArray, Shape
-from kfac_cli.model.store import Address
+from kfac_cli.model.store import Address, Stray
 from kfac_cli.model.tree import NotNumbers
 from kfac_cli.model.views import Member
 from kfac_cli.text import count, dims, natural, some
 
 Side = Literal["A", "G"]
+
+
+class Nature(Enum):
+    """What an array's place in a checkpoint says of it."""
+
+    WEIGHT = auto()
+    STATE = auto()  # an optimiser's
+    CONSTANT = auto()  # a mask or a setting, where Inf is meant
+    UNKNOWN = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +36,8 @@ class Entry:
     stored: tuple[str, ...]  # the paths in the Store that it was made from, its own first
     stack: "Entry | None" = None
     index: int = 0  # in `stack`
+    nature: Nature = Nature.UNKNOWN
+    alias: str = ""  # another name that selects it
 
     @property
     def key(self) -> tuple[str, str]:
@@ -37,18 +49,26 @@ class Entry:
 
     def member(self, index: int) -> "Entry":
         name, array = f"{self.name}/{index}", Member(self.array, index)
-        return Entry(self.source, name, array, self.stored, self, index)
+        return replace(self, name=name, array=array, stack=self, index=index)
 
 
 class Problem(NamedTuple):
     """An array, a file or a link that cannot be read."""
 
     name: str
-    message: str
+    label: str
+    reason: str
     stored: tuple[str, ...]
     shape: Shape | None = None
     container: bool = False  # it may have had any arrays under its name
     beside: bool = False  # it is kept with a library's curvature, and is no part of it
+    floats: bool = True  # may it hold real floats?
+    file: str = ""  # its path, if it is a whole file of a folder
+    alias: str = ""
+
+    @property
+    def message(self) -> str:
+        return f"{self.label}: {self.reason}"
 
 
 class Text(NamedTuple):
@@ -57,15 +77,13 @@ class Text(NamedTuple):
     name: str
     label: str
     content: NotNumbers
+    stored: tuple[str, ...]
     beside: bool = False
+    alias: str = ""
 
     @property
     def message(self) -> str:
         return f"{self.label}: {self.content.reason}"
-
-    @property
-    def stored(self) -> tuple[str, ...]:
-        return (self.name,)
 
 
 class Library(NamedTuple):
@@ -95,6 +113,7 @@ class Block:
     parts: tuple[Part, ...]
     library: Library | None = None
     presumed: bool = False  # only its shape says that it is a factor, so it may be a weight
+    weight: bool = False  # it is square, and yet its name or its company says that it is a weight
     # Half a layer is one layer with the half in another source that has the same `mate`.
     mate: Hashable = None
 
@@ -142,8 +161,10 @@ class Snapshot:
     texts: tuple[Text, ...] = ()
     problems: tuple[Problem, ...] = ()
     attributes: Mapping[str, Callable[[], dict[str, Any]]] = field(default_factory=dict)
+    strays: tuple[Stray, ...] = ()
     notes: tuple[str, ...] = ()
     named: bool = False  # the address names one array
+    partial: bool = False  # the address names a part of a stored array
 
     @property
     def source(self) -> str:

@@ -44,6 +44,15 @@ class Handles:
                     made.close()
 
 
+class Stray(NamedTuple):
+    """A file in a folder that is no array file."""
+
+    name: str
+    path: str
+    reason: str
+    alias: str = ""
+
+
 @dataclass
 class Store:
     """Its arrays can be read until its `with` block ends."""
@@ -52,7 +61,7 @@ class Store:
     handles: Handles
     tree: Node = field(default_factory=Node)
     lone: bool = False  # one nameless array
-    strays: list[str] = field(default_factory=list)  # a folder's files of other kinds
+    strays: list[Stray] = field(default_factory=list)
 
     def __enter__(self) -> Self:
         return self

@@ -18,6 +18,7 @@ class Unreadable:
     reason: str
     shape: Shape | None = None
     container: bool = False
+    floats: bool = True  # may it hold real floats, and so a NaN that a gate must not miss?
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ MEMORY = "memory"
 COMPLEX = "it holds complex numbers, and kfac works on real ones. Save the real part."
 
 
+def complex_numbers(shape: Shape | None) -> Unreadable:
+    return Unreadable(COMPLEX, shape, floats=False)
+
+
 class Node:
     """A place in the tree. `node["a/b"]` is empty and false where nothing was saved."""
 
@@ -52,6 +57,9 @@ class Node:
     value: object = None  # a plain number, string or switch
     attributes: Callable[[], dict[str, Any]] | None = None
     file: Origin | None = None  # where one starts
+    kind = ""  # the "module.Class" of the object that it was
+    alias = ""  # another name that selects it
+    route: tuple[str, ...] = ()  # the keys that were joined into its own, if the format has them
     arrays = 0  # how many lie at or under it
 
     def __init__(self, key: str = "", parent: "Node | None" = None) -> None:
@@ -114,10 +122,19 @@ class Node:
 
     def label_of(self, name: str) -> str:
         """`FILE:NAME` for something under this node."""
+        return ":".join(filter(None, [self.origin.label, join(self.top.path_to(self), name)]))
+
+    @property
+    def top(self) -> "Node":
+        """Where the file that it lies in starts."""
         top = self
         while not top.file and top.parent:
             top = top.parent
-        return ":".join(filter(None, [top.file and top.file.label, join(top.path_to(self), name)]))
+        return top
+
+    @property
+    def origin(self) -> Origin:
+        return self.top.file or Origin("", "")
 
     def make(self, path: str) -> "Node":
         """The node at `path`, made if need be."""
@@ -146,6 +163,22 @@ class Node:
     def graft(self, other: "Node") -> None:
         """Take in a copy of the tree `other`."""
         node = self if other.content is None else self.add("", other.content)
-        node.value, node.attributes = other.value, other.attributes
+        node.take_facts(other)
         for child in other:
             self._child(child.key).graft(child)
+
+    def take_facts(self, other: "Node") -> None:
+        for fact in vars(other).keys() & {"value", "attributes", "file", "kind", "alias", "route"}:
+            setattr(self, fact, getattr(other, fact))
+
+    def blank(self) -> "Node":
+        """An empty tree whose paths start as this one's do."""
+        node = Node(self.key)
+        node.path, node.depth = self.path, self.depth
+        return node
+
+    def adopt(self, other: "Node") -> None:
+        """Take the children of `other`, which began `blank`, in place of its own."""
+        self.children = other.children
+        for child in self:
+            child._parent = weakref.ref(self)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kfac_cli.model.arrays import Array, Box, LazyArray, extent
+from kfac_cli.model.arrays import Array, Box, LazyArray, Shape, extent
 
 # Rows of a triangle that are read with one call.
 ROWS = 64
@@ -61,20 +61,27 @@ class Divided(View):
         return np.asarray(np.divide(self.base.read(box), self.divisor, dtype=np.float64))
 
 
-class Stacked(View):
-    """Matrices of one width, one under the other."""
+class Mosaic(View):
+    """An array that is stored in `pieces`, each with the index of its first entry."""
 
-    def __init__(self, parts: list[LazyArray]) -> None:
-        super().__init__(parts[0], (sum(part.shape[0] for part in parts), parts[0].shape[1]))
-        self.parts = parts
+    def __init__(self, shape: Sequence[int], pieces: list[tuple[Shape, LazyArray]]) -> None:
+        super().__init__(pieces[0][1], shape)
+        self.pieces = pieces
 
     def _read(self, box: Box) -> Array:
-        pieces, top = [], 0
-        for part in self.parts:
-            rows = slice(max(0, box[0].start - top), max(0, box[0].stop - top))
-            pieces.append(part.read((rows, box[1])))
-            top += part.shape[0]
-        return np.concatenate(pieces)
+        values, origin = None, [s.start for s in box]
+        for corner, piece in self.pieces:
+            axes = zip(box, corner, piece.shape, strict=True)
+            shared = [slice(max(s.start, at), min(s.stop, at + n)) for s, at, n in axes]
+            if all(s.start < s.stop for s in shared):
+                block = piece.read(_from(corner, shared))
+                values = np.empty(extent(box), block.dtype) if values is None else values
+                values[_from(origin, shared)] = block
+        return np.empty(extent(box)) if values is None else values
+
+
+def _from(origin: Sequence[int], box: Sequence[slice]) -> Box:
+    return tuple(slice(s.start - at, s.stop - at) for s, at in zip(box, origin, strict=True))
 
 
 class Triangle(View):
@@ -86,7 +93,7 @@ class Triangle(View):
 
     def _read(self, box: Box) -> Array:
         rows, columns = box
-        values = np.empty(extent(box), self.base.read((slice(0, 0),)).dtype)
+        values = np.empty(extent(box), self.base.read((slice(0, 1),)).dtype)
         self._fill_upper(values, rows, columns)
         self._fill_upper(values.T, columns, rows)
         return values

@@ -6,12 +6,14 @@ from kfac_cli.choices import Format
 from kfac_cli.model.result import Result
 
 
-def render(result: Result, format: Format, field: str | None, stream: TextIO) -> None:
+def render(
+    result: Result, format: Format, field: str | None, stream: TextIO, show_skipped: bool
+) -> None:
     """Each renderer is imported only when it is used: Rich alone is a tenth of a short run."""
     if format is Format.TABLE and field is None:
         from kfac_cli.render.table import write_table
 
-        write_table(result, stream)
+        write_table(result, stream, show_skipped)
     elif format in (Format.JUNIT, Format.GITHUB) and field is None:
         from kfac_cli.render import ci
 

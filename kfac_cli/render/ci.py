@@ -27,6 +27,9 @@ def junit(result: Result) -> str:
             ElementTree.SubElement(case, "failure", headline).text = "\n".join(map(_line, failing))
         if remarks := [_line(finding) for finding in findings if finding not in failing]:
             ElementTree.SubElement(case, "system-out").text = "\n".join(remarks)
+    if result.gate_failed and not failures:
+        failures, case = 1, ElementTree.SubElement(suite, "testcase", classname="kfac", name="gate")
+        ElementTree.SubElement(case, "failure", message=plain(result.summary[-1]))
     for number, error in enumerate(result.errors, 1):
         case = ElementTree.SubElement(suite, "testcase", classname="kfac", name=f"trouble {number}")
         ElementTree.SubElement(case, "error", message=plain(error))
@@ -49,8 +52,10 @@ def github(result: Result) -> str:
         level = "error" if result.strict else finding.severity
         title = _property(f"kfac {finding.rule}: {finding.name}")
         message = _message(f"{finding.name}: {finding.message}")
-        lines.append(f"::{level} file={_property(finding.source)},title={title}::{message}\n")
-    lines += [f"::error title=kfac::{_message(error)}\n" for error in result.errors]
+        file = _property(result.files.get(finding.source, finding.source))
+        lines.append(f"::{level} file={file},title={title}::{message}\n")
+    unexplained = result.summary[-1:] if result.gate_failed and not result.findings else []
+    lines += [f"::error title=kfac::{_message(x)}\n" for x in [*result.errors, *unexplained]]
     return "".join(lines)
 
 

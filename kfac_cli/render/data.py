@@ -33,7 +33,8 @@ def document(result: Result) -> dict[str, Any]:
         "rows": result.rows,
         "findings": findings,
         "layouts": [layout._asdict() for layout in result.layouts],
-        "summary": result.closing,
+        "skipped": result.skipped,
+        "summary": result.summary,
         "errors": result.errors,
     }
     return {key: _strict(value) for key, value in whole.items()}
@@ -94,3 +95,9 @@ def _markdown_cell(value: Any) -> str:
     special = r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|:(?=[\w+-]+:)"
     text = re.sub(special, r"\\\g<0>", plain(value))
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def skipped_lines(result: Result) -> list[str]:
+    return [
+        f"{':'.join(filter(None, [x['source'], x['name']]))}: {x['reason']}" for x in result.skipped
+    ]

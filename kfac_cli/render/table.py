@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kfac_cli.model.result import Column, Histogram, Result, Row
+from kfac_cli.render.data import skipped_lines
 from kfac_cli.render.findings import write_findings
 from kfac_cli.render.page import STYLES, Page, show
 from kfac_cli.text import plain
@@ -25,7 +26,7 @@ def as_text(result: Result) -> str:
     return (text.getvalue() + "".join(said)).rstrip()
 
 
-def write_table(result: Result, stream: TextIO) -> None:
+def write_table(result: Result, stream: TextIO, show_skipped: bool = False) -> None:
     page = Page(stream)
     for i, line in enumerate(result.heading):
         page.paragraph(line, "dim" if i or result.verdicts else "bold", hang="  ")
@@ -39,11 +40,16 @@ def write_table(result: Result, stream: TextIO) -> None:
         _write_values(page, name, values)
     if result.histograms:
         _write_histograms(page, result.histograms)
-    if result.closing:
+    if show_skipped and result.skipped:
         page.line()
-    for line in result.closing[:-1]:
+        page.line(("skipped", "bold"))
+        for line in skipped_lines(result):
+            page.paragraph(line, indent="  ", hang="  ")
+    if result.summary:
+        page.line()
+    for line in result.summary[:-1]:
         page.paragraph(line)
-    for line in result.closing[-1:]:
+    for line in result.summary[-1:]:
         page.paragraph(line, "" if result.passed else "bold red")
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ PER_RUN = {
     "raw": SWITCH,
     "format": TEXT,
     "json": SWITCH,
+    "show-skipped": SWITCH,
     "field": TEXT,
     "jobs": "a whole number of at least 1",
     "scheduler": TEXT,
@@ -88,11 +89,35 @@ def _table(path: str) -> dict[str, Any]:
         place = re.search(r"at line (\d+)", str(error))
         line = repr(text.split("\n")[int(place[1]) - 1][:80]) if place else "check its syntax"
         raise InvalidParameterError(f"it is not valid TOML: {error}: {line}.") from error
+    _require_placed(document)
     tools = document.get("tool")
     table = tools.get("kfac") if isinstance(tools, dict) else None
     if not isinstance(table, dict):
         raise InvalidParameterError("it has no [tool.kfac] table. Put the settings under one.")
     return table
+
+
+def _require_placed(document: dict[str, Any]) -> None:
+    """Our settings in the wrong table would be ignored, and the gate would be off."""
+    tools = document["tool"] if isinstance(document.get("tool"), dict) else {}
+    tables = {"at the top of the file": document, "in [tool]": tools}
+    # A key belongs to the last header above it, so one that only we use may land in any table.
+    ours: dict[str, Collection[str]] = dict.fromkeys(tables, PER_ARRAY | PER_RUN)
+    for prefix, parent in (("", document), ("tool.", tools), ("tools.", document.get("tools"))):
+        for name, table in parent.items() if isinstance(parent, dict) else ():
+            near = re.fullmatch(r"k-?fac([-_]cli)?", name, re.I) and prefix + name != "tool.kfac"
+            if isinstance(table, dict) and (near or not prefix):
+                tables[where := f"in [{prefix}{name}]"] = table
+                ours.setdefault(
+                    where, PER_ARRAY | PER_RUN if near else ["max-condition", "damping-mode"]
+                )
+    for where, table in tables.items():
+        for key, value in table.items():
+            if (known := key.replace("_", "-")) in ours[where] and not isinstance(value, dict):
+                place = f"[[tool.kfac.{known}]]" if known == "overrides" else "[tool.kfac]"
+                raise InvalidParameterError(
+                    f"{key} is {where}, where it has no effect. It belongs under {place}."
+                )
 
 
 def _override(table: dict[str, Any]) -> tuple[list[str], Settings]:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from kfac_cli.errors import WorkerError
+from kfac_cli.interrupts import on_interrupt
 from kfac_cli.machine import OWN_PROCESS
 from kfac_cli.spelling import option
 from kfac_cli.workers import parcel
@@ -76,13 +77,21 @@ def in_processes(tasks: Sequence[Callable[[], T]], processes: int) -> Iterator[T
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
     context = multiprocessing.get_context("spawn")
-    with blas_threads(1), ProcessPoolExecutor(processes, context, _follow_parent) as pool:
+
+    def kill() -> None:
+        for child in multiprocessing.active_children():
+            child.kill()
+
+    with (
+        on_interrupt(kill),
+        blas_threads(1),
+        ProcessPoolExecutor(processes, context, _follow_parent) as pool,
+    ):
         try:
             for future in [pool.submit(parcel.run, parcel.pack(task)) for task in tasks]:
                 yield future.result()
         except BaseException as error:
-            for child in multiprocessing.active_children():
-                child.kill()
+            kill()
             if isinstance(error, BrokenProcessPool):
                 raise WorkerError(
                     "a worker process was killed, most likely for lack of memory. "

@@ -3,6 +3,8 @@
 import io
 import os
 import pty
+import shlex
+import signal
 import subprocess
 import sys
 
@@ -121,3 +123,39 @@ def test_the_shell_completes_commands_and_flags(typed, offered):
     asked = {"COMP_WORDS": f"kfac {typed}", "COMP_CWORD": str(len(typed.split()))}
     environment = os.environ | asked | {"_KFAC_COMPLETE": "complete_bash"}
     assert offered in shell(env=environment, text=True).stdout.split()
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("output", [[], ["-o", "out.h5"]])
+def test_a_signal_ends_the_command_even_inside_a_destructor(kfac, how, output):
+    save(m=np.eye(2))
+    script = (
+        "import os, signal, numpy as np, kfac_cli.__main__ as m\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        f"class Trap:\n def __del__(self): os.kill(os.getpid(), {int(how)}); sum(range(99))\n"
+        "solve = np.linalg.eigvalsh; np.linalg.eigvalsh = lambda x: [Trap() and 0, solve(x)][1]\n"
+        "m.main()"
+    )
+    line = [sys.executable, "-c", script, "regularize", "m.npy", "--damping=1", *output]
+    result = subprocess.run(line, capture_output=True)
+    assert (result.returncode in (-how, 128 + how), result.stdout + result.stderr) == (True, b"")
+    assert os.listdir() == ["m.npy"]
+
+
+@pytest.mark.parametrize(
+    ("line", "word"),
+    [
+        ("condition m.npy >&-", "standard output is closed"),
+        ("matrix symmetrize m.npy -o - >&-", "standard output is closed"),
+        ("condition - <&-", "nothing is piped in"),
+        ("matrix symmetrize m.npy -o ''", "-o is empty"),
+        ("spectrum m.npy -o ''", "-o is empty"),
+        ("condition ''", "path is empty"),
+    ],
+)
+def test_closed_streams_and_empty_paths(kfac, line, word):
+    save(m=np.eye(2))
+    result = subprocess.run(
+        f"{shlex.join(KFAC)} {line}", shell=True, capture_output=True, text=True
+    )
+    assert (result.returncode, word in result.stderr) == (2, True)

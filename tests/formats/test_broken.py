@@ -12,7 +12,7 @@ from numpy.lib.format import open_memmap
 from kfac_cli import limits
 from kfac_cli.commands.sources import Sources
 from kfac_cli.errors import SourceError
-from tests.support import gram, save, save_checkpoint, save_h5, tensor
+from tests.support import gram, save, save_checkpoint, save_h5, save_msgpack, tensor
 
 
 def npy_bytes(values):
@@ -32,8 +32,11 @@ def npy_bytes(values):
         (npy_bytes(np.array(["a"])), ["text"]),
         (npy_bytes(np.eye(2) * 1j), ["complex"]),
         (b"1,0\n0,1\n", ["text"]),
-        *((pickle.dumps({"a": 1}, protocol), ["pickle", "torch.save"]) for protocol in range(6)),
-        (pickle.dumps(0x1950A86A20F9469CFC6C, 2), ["older", "torch.save"]),
+        *(
+            (pickle.dumps({"a": 1}, protocol)[:-1], ["pickle", "truncated"])
+            for protocol in range(6)
+        ),
+        (pickle.dumps(0x1950A86A20F9469CFC6C, 2), ["pickle", "truncated"]),
         (b"\x93NUMPY\x02\x00\xff\xff\xff\x7f", ["header", "limit"]),
         ((2**40).to_bytes(8, "little") + b"{", ["header", "limit"]),
     ],
@@ -63,6 +66,8 @@ WRITERS = {
     ),
     "f.h5": lambda path: save_h5(path, ARRAYS),
     "chunked.h5": write_chunked,
+    "f.pkl": lambda path: Path(path).write_bytes(pickle.dumps(ARRAYS)),
+    "f.msgpack": lambda path: save_msgpack(path, ARRAYS),
 }
 
 

@@ -1,6 +1,7 @@
 import errno
 import io
 import os
+import pickle
 import resource
 import signal
 import subprocess
@@ -166,3 +167,52 @@ def test_an_unreadable_array_is_left_out_only_on_request(kfac):
     assert kfac(line, "--exclude", "config", "-o", "f.npz").refused("would lose config")
     assert "config: left out" in kfac(line, "--exclude", "config", "-o", "out.h5").err
     assert set(load_h5("out.h5")) == {"A"}
+
+
+@pytest.mark.parametrize("ending", ["f.close()", "input()"])
+@pytest.mark.parametrize("locking", [True, False])
+def test_a_trainer_that_appends_meanwhile_keeps_its_data(kfac, monkeypatch, ending, locking):
+    save(m=np.eye(2))
+    save_h5("f.h5", {"old": [1]})
+    script = f"import h5py; f = h5py.File('f.h5', 'a', locking={locking}); f['new'] = [2];"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    trainers = []
+
+    def train(_):
+        code = script + ("f.flush(); print(flush=True); input()" if "input" in ending else ending)
+        trainers.append(subprocess.Popen([sys.executable, "-c", code], **pipes))
+        trainers[0].stdout.readline()
+
+    monkeypatch.setattr(os, "fsync", train)
+    assert kfac("regularize m.npy --damping 1 -o f.h5").refused("another program")
+    trainers[0].communicate(b"\n")
+    assert (set(load_h5("f.h5")), sorted(os.listdir())) == ({"old", "new"}, ["f.h5", "m.npy"])
+
+
+@pytest.mark.parametrize("source", ["s.npy:s/0", "s.npz:s/1"])
+def test_a_member_does_not_replace_its_stack(kfac, source):
+    save(s=np.stack([np.eye(2)] * 2))
+    np.savez("s.npz", s=np.load("s.npy"))
+    path = source.partition(":")[0]
+    for command in ("regularize --damping 1", "matrix symmetrize", "spectrum"):
+        assert kfac(f"{command} {source} --force -o {path}").refused("stack")
+    assert kfac("inspect --field shape", path).out == "[2, 2, 2]\n"
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_read_only_file_is_left_alone(kfac, target):
+    save(m=np.eye(2))
+    kfac("regularize m.npy --damping 1 -o", target)
+    os.chmod(target, 0o444)
+    assert kfac("regularize m.npy --damping 2 --force -o", target).refused("read-only")
+    assert kfac("inspect --field max", target).out == "2.0\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [("__metadata__", "o.safetensors"), ("a\0b", "o.npz"), ("a\0b", "o.h5"), ("./m", "o.h5")],
+)
+def test_a_name_that_a_format_cannot_hold_is_refused(kfac, name, target):
+    Path("f.pkl").write_bytes(pickle.dumps({name: np.eye(2), "m": np.eye(2)}))
+    assert kfac("regularize f.pkl --damping 1 -o", target).refused("cannot hold")
+    assert os.listdir() == ["f.pkl"]

@@ -28,6 +28,9 @@ SICK = ROOT / "sample_data" / "sick.h5"
 LAYER = {"fc": {"A": np.diag([1.0, 4]), "G": np.diag([1.0, 3])}}
 
 
+PRINTING = {"format", "json", "field", "show_skipped"}
+
+
 def sourceless(result):
     return [row | {"source": None} for row in result.rows]
 
@@ -56,7 +59,7 @@ def test_every_option_is_a_documented_keyword(name):
     flags = {
         max(p.opts, key=lambda flag: flag != "--tolerance" and len(flag)) for p in command.params
     }
-    wanted = {f[2:].replace("-", "_") for f in flags if f[:2] == "--"} - {"format", "json", "field"}
+    wanted = {f[2:].replace("-", "_") for f in flags if f[:2] == "--"} - PRINTING
     parameters = inspect.signature(getattr(k, name)).parameters.values()
     assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} == wanted
     page = (ROOT / "docs" / "python.md").read_text()

@@ -99,3 +99,13 @@ def test_an_unreachable_scheduler(kfac, monkeypatch):
         reserved.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
         assert kfac("condition m.npy --scheduler", address).refused("unreachable", address)
+
+
+def test_a_limit_on_a_parent_cgroup_binds(tmp_path, monkeypatch):
+    (tmp_path / "job/task").mkdir(parents=True)
+    files = {"own": "0::/job/task", "job/task/memory.max": "max", "job/cpu.max": "50000 100000"}
+    for name, text in (files | {"job/memory.max": "9000", "job/memory.stat": "anon 1000"}).items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "own")
+    assert (machine.cpu_allowance(), machine.free_memory()) == (1, 8000)

@@ -109,7 +109,13 @@ class Comparison(NamedTuple):
         if found.bad_unmatched or (found.bad_matched and not self.equal_nan):
             return Verdict("non-finite", math.nan, math.nan)
         scale = found.slope if found.expected_norm else None
-        if self.up_to_scale and scale and 0 < scale < math.inf and found.error_max:
+        if (
+            self.up_to_scale
+            and scale
+            and 0 < scale < math.inf
+            and found.error_max
+            and not _is_one(scale)
+        ):
             verdict = self._unscaled(actual, expected, scale)
             return verdict._replace(status="close" if verdict.passed else "different", scale=scale)
         if not found.error_max:
@@ -140,7 +146,7 @@ class Comparison(NamedTuple):
     def _trials(
         self, actual: LazyArray, expected: LazyArray, verdict: Verdict
     ) -> Iterator[tuple[str, Verdict]]:
-        if verdict.scale and math.isfinite(verdict.scale):
+        if verdict.scale and math.isfinite(verdict.scale) and not _is_one(verdict.scale):
             yield "scaled", self._unscaled(actual, expected, verdict.scale)
         ndim = actual.ndim
         if ndim >= 2:
@@ -154,6 +160,10 @@ class Comparison(NamedTuple):
             common = tuple(map(min, actual.shape, expected.shape))
             if gaps in ({1}, {-1}) and 0 not in common:
                 yield "bias", self.judge(Corner(actual, common), Corner(expected, common))
+
+
+def _is_one(scale: float) -> bool:
+    return abs(scale - 1) <= SCALING_RTOL
 
 
 def _at(measure: Callable[[Box], Difference], cuts: list[Box], index: int, _: int) -> Difference:
@@ -186,16 +196,29 @@ def _difference(actual: Array, expected: Array) -> Difference:
         return found
     values = actual.astype(np.float64, copy=False)
     error = values - reference
-    if actual.dtype.kind in "iu" and expected.dtype.kind in "iu":
-        # Above 2**53, distinct integers can round to the same float.
-        hidden = (error == 0) & (actual != expected)
-        error[hidden] = actual[hidden].astype(object) - expected[hidden].astype(object)
+    if any(x.dtype.itemsize >= 8 and x.dtype != np.float64 for x in (actual, expected)):
+        error = _exact_difference(actual, expected)
     found.error_max, found.error_norm = _peak(error), frobenius(error)
     if 1e-100 < found.expected_norm < 1e100 and found.error_max < 1e100:
         found.slope = float(np.dot(values, reference) / np.dot(reference, reference))
     elif found.expected_norm:
         found.slope = float(values @ (reference / found.expected_norm)) / found.expected_norm
     return found
+
+
+def _exact_difference(actual: Array, expected: Array) -> Array:
+    """For types with more digits than float64, in which 2**53 + 1 would round to 2**53."""
+
+    def split(values: Array) -> tuple[Array, Array]:
+        high = (values >> 11 << 11 if values.dtype.str[1:] in ("i8", "u8") else values).astype(
+            float
+        )
+        return high, (
+            values - high.astype(values.dtype) if values.itemsize >= 8 else 0 * high
+        ).astype(float)
+
+    (a, rest_a), (e, rest_e) = split(actual), split(expected)
+    return np.asarray((a - e) + (rest_a - rest_e))
 
 
 def _peak(values: Array) -> float:

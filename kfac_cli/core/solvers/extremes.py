@@ -1,12 +1,14 @@
 """The two extreme eigenvalues of a wide factor, without the rest.
 
-The largest comes from Lanczos on M, and the smallest from Lanczos on (M - shift I)^-1. A factor's
+The largest comes from Lanczos on M, and is then proved to be so. The smallest comes from Lanczos
+on (M - shift I)^-1. A factor's
 small eigenvalues lie close together, so the second is quick only when the shift is just under the
 smallest. A cheap float32 pass finds such a shift, and decides nothing else: the float64
 factorisation proves it a lower bound, and the float64 iteration gives the value.
 """
 
 import math
+import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -45,9 +47,11 @@ def extremes(
     """
     if not 1e-100 < norm < 1e100:
         return None
-    shifted, start = Shifted(matrix), random_start(len(matrix))
+    # The start follows from the matrix, so that no matrix is blind to it by construction.
+    shifted = Shifted(matrix)
+    start = random_start(len(matrix), seed=zlib.crc32(shifted.diagonal.tobytes()))
     top = lanczos(shifted.multiply, start, PLAIN_STEPS, lambda v, r, _: r <= TOLERANCE * v)
-    if top.enough and top.value > 0:
+    if top.enough and top.value > 0 and _is_largest(shifted, top.value, norm):
         if bracket:
             guess = Guess(bracket[1], bracket[1] - bracket[0], start)
         else:
@@ -58,10 +62,24 @@ def extremes(
     return None
 
 
+def _is_largest(shifted: Shifted, value: float, norm: float) -> bool:
+    """Lanczos finds an eigenvalue. This proves that none lies above it, within ACCURACY."""
+    # The eigenvalues' squared distances from their mean add up to a known sum. If another were
+    # as far from the mean as this one, the two alone would pass that.
+    n, mean = len(shifted.diagonal), float(shifted.diagonal.mean())
+    spread = norm * norm - n * mean * mean
+    if value > mean and 2 * (value - mean) ** 2 > spread + n * RESOLUTION * norm * norm:
+        return True
+    below = shifted.bounded_by(value * (1 + ACCURACY))
+    shifted.restore()
+    return below
+
+
 def _smallest(
     shifted: Shifted, guess: Guess, norm: float, floor: float, damping: float
 ) -> float | None:
     proved = shift = -floor  # the first is not proved yet, but nothing lower is of use
+    refuted = math.inf  # a factorisation that fails shows an eigenvalue under its shift
 
     def settled(value: float, residual: float, steps: int) -> bool:
         low = shift + 1 / value
@@ -78,13 +96,14 @@ def _smallest(
         if not shifted.factor(shift):
             if shift == proved:
                 return None
-            guess = guess._replace(margin=8 * guess.margin)
+            refuted, guess = shift, guess._replace(margin=8 * guess.margin)
             continue
         ritz = lanczos(shifted.solve, guess.vector, INVERSE_STEPS, settled)
         if not ritz.value > 0:
             return None
         if ritz.enough:
-            return shift + 1 / ritz.value
+            low = shift + 1 / ritz.value
+            return low if low <= refuted + RESOLUTION * norm + ACCURACY * damping else None
         proved, guess = shift, _guess(shift, ritz, EPS["float64"] * norm)
     return None
 

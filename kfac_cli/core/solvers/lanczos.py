@@ -23,9 +23,9 @@ class Ritz(NamedTuple):
     enough: bool = False
 
 
-def random_start(*shape: int) -> Floats:
+def random_start(*shape: int, seed: int = 20_151_503) -> Floats:
     """Seeded, so that the same input gives the same output."""
-    return np.random.default_rng(20_151_503).standard_normal(shape)
+    return np.random.default_rng(seed).standard_normal(shape)
 
 
 def worst_error(n: int, steps: int) -> float:

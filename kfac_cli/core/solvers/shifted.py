@@ -22,6 +22,18 @@ class Shifted:
         self.restore()
         self.intact = False
         np.fill_diagonal(self.matrix, self.diagonal - shift)
+        return self._factored()
+
+    def bounded_by(self, limit: float) -> bool:
+        """Is limit * I - M positive definite, so that no eigenvalue lies above `limit`?"""
+        self.restore()
+        self.intact = False
+        for j in range(len(self.matrix)):
+            self.matrix[:j, j] *= -1
+        np.fill_diagonal(self.matrix, limit - self.diagonal)
+        return self._factored()
+
+    def _factored(self) -> bool:
         potrf = lapack.spotrf if self.matrix.dtype == np.float32 else lapack.dpotrf
         return bool(potrf(self.matrix, lower=0, clean=0, overwrite_a=1)[1] == 0)
 

@@ -6,9 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kfac_cli.core.precision import EPS
 from kfac_cli.core.solvers import dense
-from kfac_cli.core.spectra.profile import WEIGHT_ASYMMETRY, Profile, add_to_diagonal, load_matrix
+from kfac_cli.core.spectra.profile import (
+    WEIGHT_ASYMMETRY,
+    Profile,
+    add_to_diagonal,
+    load_matrix,
+    symmetrize_in_place,
+)
 from kfac_cli.errors import DimensionMismatchError
+from kfac_cli.limits import require_matrix
 from kfac_cli.model.arrays import Floats, LazyArray
 from kfac_cli.spelling import option
 from kfac_cli.text import dims
@@ -49,6 +57,8 @@ class Measurements(NamedTuple):
     eigenvalues: Floats | None = None
     # Ascending, for a matrix that is not symmetric, with the damping given to `measure`.
     singular_values: Floats | None = None
+    # The extremes of such a matrix's symmetric part, if they show a negative eigenvalue.
+    negative: Bracket | None = None
 
     @classmethod
     def of(cls, profile: Profile, eigenvalues: Floats) -> "Measurements":
@@ -67,6 +77,8 @@ class Measurements(NamedTuple):
         else:
             return Conditioning(math.nan, Status.NON_FINITE)
         condition = most / least if least > profile.resolution else math.inf
+        if self.negative and self.negative[0] + damping < -profile.floor:
+            return Conditioning(condition, Status.INDEFINITE, *(x + damping for x in self.negative))
         if low < -profile.floor:
             status = Status.INDEFINITE
         elif low <= profile.resolution:
@@ -99,11 +111,26 @@ def measure(
     if profile.bad.total or (skip_weight and profile.asymmetry > WEIGHT_ASYMMETRY):
         return Measurements(profile)
     if not profile.symmetric:
+        negative = _negative(matrix, profile, array.label)
         add_to_diagonal(matrix, damping)
-        return Measurements(profile, singular_values=dense.singular_values(matrix))
+        return Measurements(profile, None, None, dense.singular_values(matrix), negative)
     if complete:
         return Measurements.of(profile, dense.all_eigenvalues(matrix))
     return measure_ends(matrix, profile, damping, bracket)
+
+
+def _negative(matrix: Floats, profile: Profile, label: str) -> Bracket | None:
+    """Singular values have no sign, so a nearly symmetric matrix is also judged as a factor."""
+    if not profile.asymmetry <= WEIGHT_ASYMMETRY:
+        return None
+    require_matrix(label, matrix.shape)
+    symmetrize_in_place(symmetric := matrix.copy())
+    ends = measure_ends(symmetric, profile).extremes
+    # More asymmetry than a narrower type explains moves the eigenvalues by up to its own norm.
+    skew = (
+        profile.asymmetry * profile.frobenius / 2 if profile.asymmetry > 2 * EPS["bfloat16"] else 0
+    )
+    return ends if ends and ends[0] < -profile.floor - skew else None
 
 
 def measure_ends(

@@ -1,5 +1,6 @@
 """Members of a zip archive, as bytes that can be read at any offset."""
 
+import io
 import os
 import shutil
 import struct
@@ -69,17 +70,67 @@ class ZipMember(NamedTuple):
         return start
 
 
-def members(file: File, handles: Handles) -> list[ZipMember]:
-    if not zipfile.is_zipfile(file.path):
+def archives(file: File, handles: Handles) -> Iterator[list[ZipMember]]:
+    """The members of each archive in the file, from the last. Several may lie end to end."""
+    end = file.size
+    while end:
+        start, end = _bounds(file, end)
+        yield (found := members(file, handles, start, end))
+        end = min((member.header for member in found), default=start)
+
+
+def _bounds(file: File, end: int) -> tuple[int, int]:
+    """Where the offsets of the archive that ends at `end` count from, and where its record ends."""
+    with file.open() as (descriptor, _):
+        origin = max(0, end - 2**16 - 128)
+        tail = os.pread(descriptor, end - origin, origin)
+    at = tail.rfind(MAGICS[1], 0, max(0, len(tail) - 18))
+    size, offset, comment = struct.unpack_from("<12xIIH", tail, at) if at >= 0 else (0, 0, 0)
+    if at < 0 or tail[at + 22 + comment :].strip(b"\0"):
         raise SourceError(
-            f"it is truncated: found {file.size} bytes and expected more, since the directory "
+            f"it is truncated: found {end} bytes and expected more, since the directory "
             "that ends a zip archive is missing. Copy it again, or wait until it has been written."
         )
-    with zipfile.ZipFile(file.path) as archive:
-        entries = [info for info in archive.infolist() if not info.is_dir()]
+    if tail[max(0, at - 20) :].startswith(b"PK\x06\x07"):  # zip64 has two more records first
+        size, offset = 20 + 56, struct.unpack_from("<8xQ", tail, at - 20)[0]
+    if not 0 <= (start := origin + at - size - offset) < end:
+        raise SourceError("its zip directory is damaged. Copy or save it again.")
+    return start, min(end, origin + at + 22 + comment)
+
+
+def members(file: File, handles: Handles, start: int, end: int) -> list[ZipMember]:
+    """Of the archive in the bytes [start, end)."""
+    with (
+        file.open() as (descriptor, _),
+        zipfile.ZipFile(_Window(descriptor, start, end)) as archive,
+    ):
+        entries = archive.infolist()
     require_count(len(entries))
-    facts = attrgetter("header_offset", "compress_type", "compress_size", "file_size", "CRC")
-    return [ZipMember(handles, file, entry.filename, *facts(entry)) for entry in entries]
+    if not all(0 <= entry.header_offset < end - start for entry in entries):
+        raise SourceError("its zip directory is damaged. Copy or save it again.")
+    facts = attrgetter("compress_type", "compress_size", "file_size", "CRC")
+    return [
+        ZipMember(handles, file, e.filename, start + e.header_offset, *facts(e)) for e in entries
+    ]
+
+
+class _Window(io.RawIOBase):
+    def __init__(self, descriptor: int, start: int, end: int) -> None:
+        self.descriptor, self.start, self.size, self.position = descriptor, start, end - start, 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (position := offset + (0, self.position, self.size)[whence]) < 0:
+            raise OSError("before the start")
+        self.position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self.size - self.position)
+        data = os.pread(
+            self.descriptor, left if size < 0 else min(size, left), self.start + self.position
+        )
+        self.position += len(data)
+        return data
 
 
 class _Spool:

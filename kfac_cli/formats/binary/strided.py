@@ -8,16 +8,16 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from kfac_cli.errors import LimitError, SourceError
+from kfac_cli.formats.binary.elements import Element
 from kfac_cli.formats.binary.files import reading, truncated
 from kfac_cli.limits import MAX_AXES, require_backed
 from kfac_cli.model.arrays import Array, Box, LazyArray, Shape, extent
 
-BFLOAT16 = "bfloat16"
 # A gap of this many bytes costs about as much to read through as to skip with another call.
 GAP = 2**14
 MAX_SPAN = 2**23
@@ -26,33 +26,6 @@ MAX_SPAN = 2**23
 class Bytes(Protocol):
     def open(self) -> AbstractContextManager[tuple[int, int]]:
         """A file descriptor, and the position in it at which the bytes start."""
-
-
-class Element(NamedTuple):
-    """A stored type: its name, and the NumPy type that has its bytes."""
-
-    name: str
-    raw: np.dtype[Any]
-
-    @classmethod
-    def named(cls, name: str, order: Literal["<", ">"] = "<") -> "Element":
-        return cls(name, np.dtype("uint16" if name == BFLOAT16 else name).newbyteorder(order))
-
-    def decode(self, raw: Array) -> Array:
-        if self.name == BFLOAT16:
-            wide = raw.astype(np.uint32)
-            wide <<= 16
-            return wide.view(np.float32)
-        if self.name == "bool":
-            return np.asarray(raw.view(np.uint8) != 0)
-        return raw.astype(self.raw.newbyteorder("="), copy=False)
-
-
-def encode(values: Array, name: str) -> bytes:
-    """The little-endian, C-order bytes of `values` in the stored type `name`."""
-    if name == BFLOAT16:
-        values = np.asarray(values.astype(np.float32).view(np.uint32) >> 16)
-    return values.astype(Element.named(name).raw, copy=False).tobytes()
 
 
 def c_strides(shape: Sequence[int]) -> Shape:

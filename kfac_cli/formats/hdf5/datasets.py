@@ -2,53 +2,89 @@
 
 import math
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import h5py
 import numpy as np
 
 from kfac_cli.errors import SourceError
-from kfac_cli.formats.binary.files import File, reading
+from kfac_cli.formats.binary.elements import Element
+from kfac_cli.formats.binary.files import File, Held, reading
 from kfac_cli.formats.binary.strided import Strided
 from kfac_cli.formats.hdf5.guard import opened
-from kfac_cli.formats.numpy.npy import element_of
 from kfac_cli.limits import require_backed
 from kfac_cli.machine import free_memory
-from kfac_cli.model.arrays import Array, Box, LazyArray
+from kfac_cli.model.arrays import Array, Box, LazyArray, Shape, extent
 from kfac_cli.model.store import Handles
 
 CHUNK_CACHE = 40 * 2**20
+# HDF5's own narrow floats, by their bytes and their bits of exponent. h5py would widen them.
+NARROW_FLOATS = {(2, 8): "bfloat16", (1, 4): "float8_e4m3fn", (1, 5): "float8_e5m2"}
 
 
-def lazy_array(dataset: Any, handles: Handles, file: File, name: str) -> LazyArray:
-    """Where its bytes lie plainly in the file, they are read without the library."""
-    dtype, stored = dataset.dtype, dataset.id.get_storage_size()
-    size = math.prod(dataset.shape) * dtype.itemsize
-    offset = dataset.id.get_offset() if stored == size > 0 else None
-    if offset is not None and dataset.id.get_type() == h5py.h5t.py_create(dtype):
-        return Strided(file, offset, element_of(dtype), dataset.shape)
+def lazy_array(dataset: Any, held: Held, name: str, sources: list[File]) -> LazyArray:
+    """Where its bytes lie plainly in the file, they are read without the library.
+
+    An array type adds its axes to the dataset's. `sources` are those of a virtual dataset.
+    """
+    shape, kind = dataset.shape + dataset.dtype.shape, dataset.id.get_type()
+    while isinstance(kind, h5py.h5t.TypeArrayID):
+        kind = kind.get_super()
+    element, exact = Element.of(dataset.dtype.base), kind == h5py.h5t.py_create(dataset.dtype.base)
+    if not exact and isinstance(kind, h5py.h5t.TypeFloatID):
+        narrow = NARROW_FLOATS.get((kind.get_size(), kind.get_fields()[2]))
+        if narrow and kind.get_precision() == 8 * kind.get_size():
+            big = kind.get_order() == h5py.h5t.ORDER_BE
+            element, exact = Element.named(narrow, ">" if big else "<"), True
+    size, stored = math.prod(shape) * element.raw.itemsize, dataset.id.get_storage_size()
+    if exact and stored == size > 0 and (offset := dataset.id.get_offset()) is not None:
+        return Strided(held, offset, element, shape)
     if not dataset.is_virtual:
         require_backed(size, stored)
-    return Dataset(dataset, handles, file, name)
+    return Dataset(shape, element, exact, held, name, sources)
 
 
 class Dataset(LazyArray):
     concurrent = False  # the library has one lock and one cache
 
-    def __init__(self, dataset: Any, handles: Handles, file: File, name: str) -> None:
-        self.element = element_of(dataset.dtype)
-        super().__init__(dataset.shape, self.element.name)
-        self.handles, self.file, self.name = handles, file, name
+    def __init__(
+        self,
+        shape: Shape,
+        element: Element,
+        exact: bool,
+        held: Held,
+        name: str,
+        sources: list[File],
+    ) -> None:
+        """If `element` is not `exact`ly the stored type, the library converts to it."""
+        super().__init__(shape, element.name)
+        self.element, self.exact = element, exact
+        self.held, self.name, self.sources = held, name, sources
 
     def _read(self, box: Box) -> Array:
-        with reading(self.label), self.file.open():
-            dataset = self.handles.get(_prepare, self.handles, self.file, self.name, keep=2)
+        with reading(self.label), self.held.open(), ExitStack() as watched:
+            for source in self.sources:
+                watched.enter_context(source.open())
+            dataset = self.held.handles.get(_prepare, *self.held, self.name, keep=2)
+            outer = box[: dataset.ndim]
+            inner: Any = (..., *box[dataset.ndim :])
             try:
-                return self.element.decode(np.asarray(dataset[box]).view(self.element.raw))
+                return self.element.decode(self._stored(dataset, outer)[inner])
             except OSError:
                 _require_filters(dataset)
                 raise
+
+    def _stored(self, dataset: Any, box: Box) -> Array:
+        raw = np.empty(extent(box) + self.shape[len(box) :], self.element.raw)
+        space = memory = h5py.h5s.ALL
+        if box:
+            space, memory = dataset.id.get_space(), h5py.h5s.create_simple(extent(box))
+            space.select_hyperslab(tuple(s.start for s in box), extent(box))
+        if raw.size:
+            kind = dataset.id.get_type() if self.exact else h5py.h5t.py_create(dataset.dtype)
+            dataset.id.read(memory, space, raw, kind)
+        return raw
 
 
 def _prepare(handles: Handles, file: File, name: str) -> Any:

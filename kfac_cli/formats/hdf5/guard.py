@@ -8,7 +8,8 @@ import signal
 import struct
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import h5py
@@ -47,15 +48,39 @@ def open_file(file: File) -> Any:
         return h5py.File(_SeenAsClosed(file.path), "r")
 
 
-def require_idle(path: str) -> None:
-    """Refuse a file that an HDF5 writer holds: its later writes would go to the replaced copy."""
+@contextmanager
+def idle(path: str) -> Iterator[None]:
+    """Keep HDF5 writers out of a file, or refuse it: their writes would go to a replaced copy."""
     with open(path, "rb") as handle:
         try:
             fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            _try_lease(handle.fileno())
         except BlockingIOError:
             raise OutputError(
                 f"{path} is open for writing in another program. Write to another file."
             ) from None
+        yield
+
+
+def _try_lease(descriptor: int) -> None:
+    """Linux refuses a lease while anyone has the file open for writing, even with no lock."""
+    if sys.platform != "linux":
+        return
+    # Someone's open during the lease sends a signal, so make it one that is ignored.
+    fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:
+        # Another's file has no leases for us, and NFS refuses those that it cannot vouch for.
+        if isinstance(error, BlockingIOError) and _leases_work(descriptor):
+            raise
+    else:
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+
+def _leases_work(descriptor: int) -> bool:
+    """A file system on a device of its own is a local one."""
+    return os.major(os.fstat(descriptor).st_dev) != 0
 
 
 def rehearse(file: File) -> None:

@@ -1,6 +1,7 @@
 """Lists an HDF5 file. Every link is followed, which h5py's own `visit` does not do."""
 
 import os
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,16 +9,16 @@ import h5py
 import numpy as np
 
 from kfac_cli.errors import SourceError
-from kfac_cli.formats.binary.files import File, cause
-from kfac_cli.formats.binary.strided import BFLOAT16, require_shape
+from kfac_cli.formats.binary.elements import UNTYPED_BYTE, Element
+from kfac_cli.formats.binary.files import File, Held, cause
+from kfac_cli.formats.binary.strided import require_shape
 from kfac_cli.formats.hdf5.datasets import lazy_array
 from kfac_cli.formats.hdf5.guard import opened
 from kfac_cli.formats.hdf5.metadata import attributes, fetch, portable
-from kfac_cli.formats.numpy.npy import element_of
 from kfac_cli.limits import require_count, require_nesting
 from kfac_cli.model.arrays import InMemory
 from kfac_cli.model.store import Handles
-from kfac_cli.model.tree import COMPLEX, Content, Node, NotNumbers, Unreadable
+from kfac_cli.model.tree import Content, Node, NotNumbers, Unreadable, complex_numbers
 from kfac_cli.model.views import Permuted
 from kfac_cli.spelling import option
 
@@ -44,7 +45,8 @@ class _Walk:
         self.handles, self.matlab, self.links = handles, matlab, 0
 
     def root(self, file: File) -> _Place:
-        return _Place(opened(self.handles, file)["/"], file, "")
+        with Held(self.handles, file).open():
+            return _Place(opened(self.handles, file)["/"], file, "")
 
     def visit(self, group: _Place, into: Node, ancestors: list[Any]) -> None:
         require_nesting(len(ancestors))
@@ -95,28 +97,32 @@ class _Walk:
         if not isinstance(dataset, h5py.Dataset):
             sparse = "MATLAB_sparse" in dataset.attrs
             return Unreadable("it is a sparse matrix. Save full() of it.") if sparse else None
-        dtype, shape = dataset.dtype, dataset.shape
+        dtype, shape = dataset.dtype.base, dataset.shape
         matlab = self.matlab or h5py.h5a.exists(dataset.id, b"MATLAB_class")
         if shape is None:
             return NotNumbers("nothing")
         if dtype.kind == "c" or dtype.names == ("real", "imag"):
-            return Unreadable(COMPLEX, shape)
+            return complex_numbers(shape)
         if matlab and dataset.attrs.get("MATLAB_class") in (b"char", "char"):
             return NotNumbers("text")
         if matlab and dataset.attrs.get("MATLAB_empty", 0):
             return InMemory(np.zeros((0, 0)))
-        if dtype.kind not in "fiub" and element_of(dtype).name != BFLOAT16:
+        if dtype == "V1":
+            return Unreadable(UNTYPED_BYTE, shape)
+        if getattr(h5py.check_vlen_dtype(dtype), "kind", "") == "f":
+            return Unreadable("its rows are of varying length. Save it as an ordinary dataset.")
+        if not Element.of(dtype).real:
             text = h5py.check_string_dtype(dtype)
             copy = partial(fetch, self.handles, *place[1:]) if portable(dtype) else None
             return NotNumbers("text" if text else "records or references", copy)
         require_shape(shape)
-        self._require_sources(place, 0)
-        array = lazy_array(dataset, self.handles, *place[1:])
+        sources = list(self._sources(place, 0))
+        array = lazy_array(dataset, Held(self.handles, place.file), place.name, sources)
         # MATLAB is column-major, and stores an array with its axes reversed.
         return Permuted(array, range(array.ndim)[::-1]) if matlab else array
 
-    def _require_sources(self, place: _Place, depth: int) -> None:
-        """A virtual dataset whose source is gone would read as zeros."""
+    def _sources(self, place: _Place, depth: int) -> Iterator[File]:
+        """The files behind a virtual dataset. Where one is gone it would read as zeros."""
         if not place.node.is_virtual:
             return
         require_nesting(depth)
@@ -136,7 +142,8 @@ class _Walk:
                     f"it is a virtual dataset whose source {name}:{inner} is missing. "
                     "Put that file back beside this one."
                 )
-            self._require_sources(source, depth + 1)
+            yield source.file
+            yield from self._sources(source, depth + 1)
 
 
 def _beside(file: File, name: str) -> File:

@@ -9,9 +9,9 @@ import h5py
 import numpy as np
 
 from kfac_cli.errors import OutputError
+from kfac_cli.formats.binary.elements import NARROW
 from kfac_cli.formats.binary.files import File
-from kfac_cli.formats.binary.strided import BFLOAT16
-from kfac_cli.formats.hdf5.guard import open_file, require_idle
+from kfac_cli.formats.hdf5.guard import idle, open_file
 from kfac_cli.model.arrays import LazyArray, row_boxes
 from kfac_cli.model.tree import NotNumbers
 from kfac_cli.spelling import option
@@ -21,6 +21,8 @@ def require_distinct(names: Sequence[str]) -> None:
     """A name in HDF5 is a dataset or a group, never both."""
     known = set(names)
     for name in names:
+        if {"", "."} & set(name.split("/")):
+            raise OutputError(f"HDF5 cannot hold the name {name!r}. Write to a .npz.")
         parent = name
         while parent := parent.rpartition("/")[0]:
             if parent in known:
@@ -33,8 +35,7 @@ def require_free(path: str, names: Iterable[str], force: bool, is_input: bool) -
     In an input, even `force` replaces only a dataset with a dataset: a group or a stack holds more
     than the result that would take its place.
     """
-    require_idle(path)
-    with open_file(File.at(path)) as file:
+    with idle(path), open_file(File.at(path)) as file:
         for name in names:
             if not (taken := _obstacle(file, name)):
                 continue
@@ -104,7 +105,7 @@ def _write_dataset(file: Any, name: str, array: LazyArray | NotNumbers) -> None:
             raise OutputError(f"HDF5 cannot hold the dates in {name}. Write to a .npz.")
         file[name] = values.astype(h5py.string_dtype()) if values.dtype.kind == "U" else values
         return
-    dtype = "float32" if array.dtype == BFLOAT16 else array.dtype
+    dtype = "float32" if array.dtype in NARROW else array.dtype
     dataset = file.create_dataset(name, array.shape, dtype)
     for box in row_boxes(array.shape, 2**20):
         dataset[box] = array.read(box)

@@ -4,25 +4,18 @@ import io
 import re
 from collections.abc import Iterable
 from functools import partial
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy_format
 
 from kfac_cli.errors import SourceError
+from kfac_cli.formats.binary.elements import BFLOAT16, FLOAT8, UNTYPED_BYTE, Element, encode
 from kfac_cli.formats.binary.files import File, truncated
-from kfac_cli.formats.binary.strided import (
-    BFLOAT16,
-    Bytes,
-    Element,
-    Strided,
-    c_strides,
-    encode,
-    require_shape,
-)
+from kfac_cli.formats.binary.strided import Bytes, Strided, c_strides, require_shape
 from kfac_cli.limits import MAX_NPY_HEADER, require_header
 from kfac_cli.model.arrays import Array, LazyArray, row_boxes
-from kfac_cli.model.tree import COMPLEX, Content, Node, NotNumbers, Unreadable
+from kfac_cli.model.tree import Content, Node, NotNumbers, Unreadable, complex_numbers
 
 MAGIC = b"\x93NUMPY"
 OBJECTS = (
@@ -63,28 +56,25 @@ def parse(stream: IO[bytes], data: Bytes, size: int) -> tuple[Content, int]:
     length, text = stream.read(prefix - 8), stream.read(header)
     # NumPy reads Python 2's long integers, but prints a remark on them.
     text = re.sub(rb"(?<=\d)L(?=[,)])", b" ", text)
+    text = re.sub(rb"'[<|]f1'", b"'|V1'", text)  # as ml_dtypes saves float8_e5m2
     shape, fortran, dtype = reader(io.BytesIO(length + text), max_header_size=MAX_NPY_HEADER)
     if dtype.hasobject:
+        # Its pickle has no length of its own, so whatever follows it is lost with it.
         return Unreadable(OBJECTS), size
     require_shape(shape)
     strides = c_strides(shape[::-1])[::-1] if fortran else None
-    array = Strided(data, stream.tell(), element_of(dtype), shape, strides)
+    array = Strided(data, stream.tell(), Element.of(dtype), shape, strides)
     end = array.offset + array.stored_bytes
     if end > size:
         raise truncated(end, size)
     if dtype.kind == "c":
-        return Unreadable(COMPLEX, shape), end
-    if dtype.kind not in "fiub" and array.dtype != BFLOAT16:
+        return complex_numbers(shape), end
+    if dtype == "V1":
+        return Unreadable(UNTYPED_BYTE, shape), end
+    if not array.element.real:
         what = "text" if dtype.kind in "SU" else f"records of type {dtype}"
         return NotNumbers(what, partial(_fetch, array)), end
     return array, end
-
-
-def element_of(dtype: np.dtype[Any]) -> Element:
-    # NumPy has no bfloat16, so ml_dtypes and JAX save it as two bytes of no type.
-    if dtype.kind == "V" and dtype.itemsize == 2 and dtype.names is None:
-        return Element.named(BFLOAT16)
-    return Element(dtype.name, dtype)
 
 
 def _fetch(array: Strided) -> Array:
@@ -102,8 +92,9 @@ def write_array(stream: IO[bytes], array: LazyArray | NotNumbers) -> None:
         plain = np.array(values.tolist()) if values.dtype.kind == "O" else values
         npy_format.write_array(stream, plain, allow_pickle=False)
         return
-    descr = "|V2" if array.dtype == BFLOAT16 else Element.named(array.dtype).raw.str
+    dtype = "float32" if array.dtype in FLOAT8 else array.dtype
+    descr = "|V2" if dtype == BFLOAT16 else Element.named(dtype).raw.str
     header = {"descr": descr, "fortran_order": False, "shape": array.shape}
     npy_format.write_array_header_1_0(stream, header)
     for box in row_boxes(array.shape):
-        stream.write(encode(array.read(box), array.dtype))
+        stream.write(encode(array.read(box), dtype))

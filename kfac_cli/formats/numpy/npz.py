@@ -14,7 +14,7 @@ from kfac_cli.model.tree import Content, Node, NotNumbers, Unreadable
 
 def read(members: list[ZipMember]) -> Node:
     found = Node()
-    for member in members:
+    for member in (member for member in members if not member.name.endswith("/")):
         found.add(member.name.removesuffix(".npy").strip("/"), _array(member))
     return found
 

@@ -1,52 +1,34 @@
 """PyTorch's zip checkpoints: `<name>/data.pkl`, and each storage's bytes in `<name>/data/<key>`."""
 
-from collections.abc import Iterable
-from typing import Any
+import io
 
+from kfac_cli.errors import SourceError
 from kfac_cli.formats.binary.archive import ZipMember
-from kfac_cli.formats.objects import ObjectWalk
-from kfac_cli.formats.pickles import inert
-from kfac_cli.formats.pickles.inert import Inert, Reference
-from kfac_cli.formats.pickles.tensors import Tensors
+from kfac_cli.formats.pickles import bare, inert
+from kfac_cli.formats.pickles.tensors import Storage, storage_type
+from kfac_cli.formats.pickles.walk import tree_of
 from kfac_cli.limits import require_header
 from kfac_cli.model.tree import Node
 
-SCALARS = str, int, float, bytes, type(None)
 
-
-def root(members: list[ZipMember]) -> str | None:
-    """The folder that holds the checkpoint's records, if the archive is a checkpoint."""
-    names = (m.name for m in members if m.name.partition("/")[2] == "data.pkl")
-    return next((name.removesuffix("data.pkl") for name in names), None)
-
-
-def read(members: list[ZipMember], folder: str) -> Node:
+def read(members: list[ZipMember]) -> Node | None:
+    """None if the archive is no checkpoint."""
+    pickles = [member for member in members if member.name.partition("/")[2] == "data.pkl"]
+    if not pickles:
+        return None
     # PyTorch can be told to write no checksums, and does not test them when it loads.
+    folder = pickles[0].name.removesuffix("data.pkl")
     records = {m.name.removeprefix(folder): m._replace(checked=False) for m in members}
     require_header(records["data.pkl"].size)
-    tensors = Tensors(records)
-    return ObjectWalk(tensors.leaf, _children).tree(inert.load(records["data.pkl"].read()))
+    marker = records.get("byteorder")
+    big_endian = marker and marker.size == 3 and marker.read() == b"big"
 
+    def storage(node: object) -> Storage:
+        if not isinstance(node, inert.Reference):
+            return bare.embedded_storage(node)
+        _, kind, key = node.key[:3]
+        if (record := records.get(f"data/{key}")) is None:
+            raise SourceError(f"its storage, data/{key}, is missing from the checkpoint.")
+        return Storage(storage_type(kind), record, 0, record.size, ">" if big_endian else "<")
 
-def _children(node: Any) -> Iterable[tuple[str | int, Any]]:
-    if isinstance(node, dict):
-        return [(_key(key, i), child) for i, (key, child) in enumerate(node.items())]
-    if isinstance(node, list | tuple | set | frozenset) and not isinstance(node, Reference):
-        return enumerate(node)
-    if not isinstance(node, Inert):
-        return ()
-    # An object with __slots__ pickles its state as a pair of dicts.
-    paired = isinstance(node.state, tuple) and all(isinstance(s, dict | None) for s in node.state)
-    wrapped = len(node.arguments) == 1 and isinstance(node.arguments[0], dict | list | tuple)
-    return [
-        *((_key(key, i), child) for i, (key, child) in enumerate(node.entries)),
-        *(("", state) for state in (node.state if paired else [node.state])),
-        *([("", node.arguments[0])] if wrapped else enumerate(node.arguments)),
-    ]
-
-
-def _key(key: Any, position: int) -> str:
-    if isinstance(key, tuple) and all(isinstance(part, SCALARS) for part in key):
-        return ".".join(map(str, key))
-    # Some optimisers key their state by module or by parameter, which have no name to show.
-    return str(key) if isinstance(key, SCALARS) else str(position)
+    return tree_of(inert.load(io.BytesIO(records["data.pkl"].read()))[0], storage)

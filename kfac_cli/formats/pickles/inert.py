@@ -10,6 +10,7 @@ import pickletools
 from typing import Any, NamedTuple, Self
 
 from kfac_cli.errors import SourceError
+from kfac_cli.formats.binary.files import OtherFormatError
 
 
 class Inert:
@@ -38,6 +39,8 @@ class Inert:
     def append(self, value: Any) -> None:
         self.entries.append((len(self.entries), value))
 
+    add = append
+
 
 class Reference(NamedTuple):
     """A persistent id: something that is kept outside the pickle."""
@@ -46,8 +49,9 @@ class Reference(NamedTuple):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes) -> None:
-        super().__init__(io.BytesIO(data), encoding="latin1")
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream, encoding="latin1")
+        self.references: list[Reference] = []
         self.stand_ins: dict[str, type] = {}
 
     def find_class(self, module: str, name: str) -> type:
@@ -57,12 +61,42 @@ class _Unpickler(pickle.Unpickler):
         return self.stand_ins[origin]
 
     def persistent_load(self, key: Any) -> Reference:
-        return Reference(key)
+        self.references.append(Reference(key))
+        return self.references[-1]
 
 
-def load(data: bytes) -> Any:
+def load(stream: io.BytesIO) -> tuple[Any, list[Reference]]:
+    """The next object in `stream`, and what it keeps outside its pickle."""
+    start, size = stream.tell(), stream.seek(0, io.SEEK_END)
+    stream.seek(start)
     # The unpickler allocates what a length or a memo index asks for, so test those first.
-    for opcode, argument, _ in pickletools.genops(data):
-        if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and int(argument or 0) > len(data):
-            raise SourceError("its pickle is damaged. Copy or save it again.")
-    return _Unpickler(data).load()
+    try:
+        for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+            most = {"PUT": count + 1, "LONG_BINPUT": count + 1, "FRAME": size}.get(opcode.name)
+            if most is not None and int(argument or 0) > most:
+                raise ValueError(opcode.name)
+    except ValueError as error:
+        fault = "truncated" if stream.tell() >= size or error.args == ("FRAME",) else "damaged"
+        stream.seek(start)
+        # The oldest protocols have no mark, so a text file can start as one of them does.
+        kind = SourceError if start or stream.read(1) == pickle.PROTO else OtherFormatError
+        raise kind(f"its pickle is {fault}. Copy or save it again.") from error
+    end = stream.tell()
+    stream.seek(start)
+    saved = (unpickler := _Unpickler(stream)).load()
+    stream.seek(end)
+    return saved, unpickler.references
+
+
+def name_of(node: Any) -> str:
+    """The last part of the name of a class or a function, or of the one that made an object."""
+    return str(getattr(node, "origin", "")).rpartition(".")[2]
+
+
+def as_bytes(data: Any) -> bytes:
+    """Protocol 2, which `torch.save` uses, writes bytes as a call that encodes a string."""
+    if isinstance(data, Inert):
+        data = data.arguments[0] if data.arguments else b""
+    if isinstance(data, str):
+        return data.encode("latin1")
+    return data if isinstance(data, bytes) else bytes(memoryview(data))

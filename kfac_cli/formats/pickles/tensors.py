@@ -1,17 +1,17 @@
-"""Turns the inert records of PyTorch's and NumPy's rebuild functions into lazy arrays."""
+"""Turns the inert records of PyTorch's rebuild functions into lazy arrays."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from kfac_cli.errors import SourceError
-from kfac_cli.formats.binary.archive import ZipMember
+from kfac_cli.formats.binary.elements import NARROW, NATIVE, Element, Encoded, unknown_type
 from kfac_cli.formats.binary.files import truncated
-from kfac_cli.formats.binary.strided import Element, Strided, require_shape
-from kfac_cli.formats.numpy.npy import OBJECTS
-from kfac_cli.formats.pickles.inert import Inert
-from kfac_cli.model.arrays import InMemory
-from kfac_cli.model.tree import COMPLEX, Content, NotNumbers, Unreadable
+from kfac_cli.formats.binary.strided import Bytes, Strided, require_shape, span
+from kfac_cli.formats.pickles.inert import Inert, name_of
+from kfac_cli.limits import require_backed
+from kfac_cli.model.arrays import LazyArray
+from kfac_cli.model.tree import Content, Unreadable, complex_numbers
 from kfac_cli.model.views import Divided
 
 STORAGES = {
@@ -24,9 +24,11 @@ STORAGES = {
     "ShortStorage": "int16",
     "CharStorage": "int8",
     "ByteStorage": "uint8",
+    "UntypedStorage": "uint8",
     "BoolStorage": "bool",
+    "ComplexFloatStorage": "complex64",
+    "ComplexDoubleStorage": "complex128",
 }
-READABLE = {*STORAGES.values(), "uint16", "uint32", "uint64"}
 DENSE = "_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"
 WRAPPERS = (
     "_rebuild_parameter",
@@ -35,103 +37,96 @@ WRAPPERS = (
     "_rebuild_device_tensor_from_numpy",
 )
 REFUSED = {
-    "_rebuild_sparse_tensor": "it is a sparse tensor. Save tensor.to_dense().",
-    "_rebuild_qtensor": "it is a quantised tensor. Save tensor.dequantize().",
-    "_rebuild_nested_tensor": "it is a nested tensor. Save its parts, from tensor.unbind().",
-    "_rebuild_meta_tensor_no_storage": "it is a meta tensor, which has no values.",
-    "_rebuild_wrapper_subclass": (
-        "it is a tensor subclass, such as a DTensor, that may hold only a part of its values. "
-        "Save tensor.full_tensor() or a plain tensor."
+    "_rebuild_sparse_tensor": Unreadable("it is a sparse tensor. Save tensor.to_dense()."),
+    "_rebuild_nested_tensor": Unreadable("it is a nested tensor. Save tensor.unbind()."),
+    "_rebuild_qtensor": Unreadable(
+        "it is a quantised tensor. Save tensor.dequantize().", floats=False
+    ),
+    "_rebuild_meta_tensor_no_storage": Unreadable(
+        "it is a meta tensor, which has no values.", floats=False
+    ),
+    "_rebuild_wrapper_subclass": Unreadable(
+        "it is a tensor subclass whose values kfac cannot decode. Save a plain tensor."
     ),
 }
 
 
-class Tensors:
-    """The tensors of one checkpoint, whose zip `records` are keyed by their inner names."""
+class Storage(NamedTuple):
+    """The `size` bytes from `start` of a file or of memory, which tensors are views of."""
 
-    def __init__(self, records: dict[str, ZipMember]) -> None:
-        self.records = records
-        marker = records.get("byteorder")
-        self.big_endian = marker and marker.size == 3 and marker.read() == b"big"
+    dtype: str
+    data: Bytes | bytes
+    start: int
+    size: int
+    order: Literal["<", ">"] = "<"
 
-    def leaf(self, node: Any) -> Content | float | None:
-        """The array or the number that `node` stands for, or None if it is some other object."""
-        origin = node.origin if isinstance(node, Inert) else ""
-        if origin.endswith("multiarray.scalar"):
-            dtype = _numpy_dtype(node.arguments[0])
-            number = dtype.kind in "fiub"
-            return np.frombuffer(_bytes(node.arguments[1]), dtype)[0].item() if number else None
-        if origin.startswith("numpy."):
-            return _numpy_array(node)
-        return self._rebuilt(_name(node), node.arguments) if origin.startswith("torch.") else None
+    def view(self, offset: int, shape: Any, strides: Any) -> Content:
+        if "complex" in self.dtype.lower():
+            return complex_numbers(shape)
+        if self.dtype not in NATIVE and self.dtype not in NARROW:
+            return Unreadable(unknown_type(self.dtype), shape)
+        for numbers in ([offset], shape, strides):
+            require_shape(numbers)
+        element = Element.named(self.dtype, self.order)
+        width, length = element.raw.itemsize, span(shape, strides)
+        if length and (offset + length) * width > self.size:
+            raise truncated((offset + length) * width, self.size)
+        start = self.start + offset * width * bool(length)
+        if not isinstance(self.data, bytes):
+            return Strided(self.data, start, element, shape, strides)
+        raw = np.ndarray(shape, element.raw, self.data, start, [s * width for s in strides])
+        require_backed(raw.nbytes, length * width)
+        return Encoded(raw, element)
 
-    def _rebuilt(self, function: str, arguments: tuple[Any, ...]) -> Content | float | None:
+    def whole(self) -> Content:
+        width = Element.named(self.dtype).raw.itemsize
+        return self.view(0, (self.size // width,), (1,))
+
+
+def storage_type(named: Any) -> str:
+    return STORAGES.get(name_of(named), name_of(named))
+
+
+class Tensors(NamedTuple):
+    storage: Callable[[Any], Storage]  # of what a pickle holds in a storage's place
+    inner: Callable[[Any], Any]  # the array that a wrapped record stands for
+
+    def rebuilt(self, function: str, arguments: tuple[Any, ...]) -> Content | None:
+        """None if `function` makes no tensor."""
         if function in DENSE:
             return self._dense(function, arguments)
         if function in WRAPPERS:
-            return self.leaf(arguments[0])
+            return self._inner(arguments[0])
         if function in ("_rebuild_from_type", "_rebuild_from_type_v2"):
-            return self._rebuilt(_name(arguments[0]), arguments[2])
+            if name_of(arguments[1]) == "DTensor":
+                return self._distributed(tuple(arguments[2][2]), arguments[3])
+            return self.rebuilt(name_of(arguments[0]), arguments[2])
         if function.startswith("_rebuild"):
             reason = f"it is a kind of tensor ({function}) that kfac does not know."
-            return Unreadable(REFUSED.get(function, reason))
+            return REFUSED.get(function, Unreadable(reason))
         return None
+
+    def _inner(self, node: Any) -> Content:
+        found: Content | None = self.inner(node)
+        return found or Unreadable("it wraps something that is no tensor. Save it again.")
 
     def _dense(self, function: str, arguments: tuple[Any, ...]) -> Content:
-        storage, offset, shape, strides = arguments[:4]
-        _, storage_type, key = storage.key[:3]
-        explicit = function == "_rebuild_tensor_v3"
-        name = _name(arguments[6] if explicit else storage_type)
-        dtype = STORAGES.get(name, name)
-        if dtype not in READABLE:
-            reason = f"its type {dtype} is not one that kfac reads. Save it as float32."
-            return Unreadable(COMPLEX if "complex" in dtype.lower() else reason, shape)
-        require_shape([offset])
-        require_shape(strides)
-        record = self.records.get(f"data/{key}")
-        if record is None:
-            raise SourceError(f"its storage, data/{key}, is missing from the checkpoint.")
-        element = Element.named(dtype, ">" if self.big_endian else "<")
-        array = Strided(record, offset * element.raw.itemsize, element, shape, strides)
-        if array.size and array.offset + array.stored_bytes > record.size:
-            raise truncated(array.offset + array.stored_bytes, record.size)
+        storage, explicit = self.storage(arguments[0]), function == "_rebuild_tensor_v3"
+        storage = storage._replace(dtype=name_of(arguments[6])) if explicit else storage
+        array = storage.view(*arguments[1:4])
         # PyTorch can negate a view lazily, and then saves only a flag.
         flags = arguments[7 if explicit else 6 :]
-        return Divided(array, -1.0) if flags and flags[0] and flags[0].get("neg") else array
+        negated = flags and flags[0] and flags[0].get("neg")
+        return Divided(array, -1.0) if negated and isinstance(array, LazyArray) else array
 
-
-def _name(node: Any) -> str:
-    return str(node.origin).rpartition(".")[2]
-
-
-def _numpy_array(node: Inert) -> Content | None:
-    if _name(node) == "_reconstruct":
-        _, shape, described, fortran, data = node.state
-    elif _name(node) == "_frombuffer":
-        data, described, shape, order = node.arguments[:4]
-        fortran = order == "F"
-        if order not in ("C", "F"):
-            return Unreadable("its axes are stored out of order. Save np.ascontiguousarray of it.")
-    elif _name(node) == "_mareconstruct":
-        return Unreadable("it is a masked array. Save array.filled().")
-    else:
-        return None
-    dtype = _numpy_dtype(described)
-    if dtype.kind in "cO":
-        return Unreadable(COMPLEX, shape) if dtype.kind == "c" else Unreadable(OBJECTS)
-    if dtype.kind not in "fiub":
-        return NotNumbers("text or records")
-    values = np.frombuffer(_bytes(data), dtype).reshape(shape, order="F" if fortran else "C")
-    return InMemory(Element(dtype.name, dtype).decode(values))
-
-
-def _numpy_dtype(node: Inert) -> np.dtype[Any]:
-    dtype = np.dtype(str(node.arguments[0]))
-    return dtype.newbyteorder(">") if node.state[1] == ">" else dtype
-
-
-def _bytes(data: Any) -> bytes:
-    """Protocol 2, which `torch.save` uses, writes bytes as a call that encodes a string."""
-    if isinstance(data, Inert):
-        data = data.arguments[0] if data.arguments else b""
-    return data.encode("latin1") if isinstance(data, str) else bytes(memoryview(data))
+    def _distributed(self, shape: tuple[int, ...], state: Any) -> Content:
+        state = state[1] if isinstance(state, tuple) else state
+        local, placements = self._inner(state["_local_tensor"]), state["_spec"].state["placements"]
+        summed = any(isinstance(p, Inert) and "Partial" in name_of(p) for p in placements)
+        if isinstance(local, LazyArray) and (summed or local.shape != shape):
+            return Unreadable(
+                "it is a DTensor of which this file holds only a part. Save tensor.full_tensor(), "
+                "or use torch.distributed.checkpoint.",
+                shape,
+            )
+        return local

@@ -4,31 +4,46 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import IO
+
+from kfac_cli.errors import OutputError
+from kfac_cli.formats.binary.files import File
+from kfac_cli.interrupts import on_interrupt
 
 
 @contextmanager
-def replacing(path: str, keep: bool = False) -> Iterator[IO[bytes]]:
+def replacing(path: str, kept: AbstractContextManager[None] | None = None) -> Iterator[IO[bytes]]:
     """A hidden file beside `path` that takes its place if the block ends well.
 
-    With `keep`, it starts as a copy of `path`.
+    With `kept` it starts as a copy of `path`, and takes its place inside that context.
     """
-    temporary = _hidden(path, f"{os.urandom(4).hex()}.tmp")
-    try:
-        with open(temporary, "x+b") as stream:
-            if os.path.exists(path):
-                shutil.copymode(path, temporary)
-            if keep:
-                with open(path, "rb") as original:
-                    shutil.copyfileobj(original, stream, 2**20)
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        os.replace(temporary, path)
-    finally:
+    temporary, before = _hidden(path, f"{os.urandom(4).hex()}.tmp"), _version(path)
+
+    def remove() -> None:
         with suppress(FileNotFoundError):
             os.unlink(temporary)
+
+    with on_interrupt(remove):
+        try:
+            with open(temporary, "x+b") as stream:
+                if before:
+                    shutil.copymode(path, temporary)
+                if kept:
+                    with open(path, "rb") as original:
+                        shutil.copyfileobj(original, stream, 2**20)
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            with kept or nullcontext():
+                if _version(path) != before:
+                    raise OutputError(
+                        f"another program wrote to {path} meanwhile, and what it wrote would be "
+                        "lost. Its file is left as it is. Write to another file."
+                    )
+                os.replace(temporary, path)
+        finally:
+            remove()
 
 
 @contextmanager
@@ -42,10 +57,15 @@ def turn(path: str) -> Iterator[None]:
             if os.fstat(handle.fileno()).st_nlink == 0:
                 continue
             try:
-                yield
+                with on_interrupt(lambda: os.unlink(lock)):
+                    yield
             finally:
                 os.unlink(lock)
             return
+
+
+def _version(path: str) -> File | None:
+    return File.at(path) if os.path.exists(path) else None
 
 
 def _hidden(path: str, suffix: str) -> str:

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from kfac_cli.errors import KfacError, OutputError
@@ -31,6 +31,8 @@ class Destination(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, force: bool) -> "Destination":
+        if not text:
+            raise OutputError(f"{option('output')} is empty. Check the variable that gives it.")
         if text == STDOUT:
             if sys.stdout.isatty():
                 raise OutputError(
@@ -56,8 +58,11 @@ class Destination(NamedTuple):
     def is_file(self, path: str) -> bool:
         return all(map(os.path.isfile, (path, self.path))) and os.path.samefile(path, self.path)
 
-    def check(self, names: Sequence[str], inputs: Iterable[str] = ()) -> None:
-        """Refuse, before any work is done, what `write` would have to refuse."""
+    def check(self, names: Sequence[str], inputs: Mapping[str, bool] = {}) -> None:
+        """Refuse, before any work is done, what `write` would have to refuse.
+
+        `inputs` are the paths that are read, each with whether only a part of an array is.
+        """
         if self.kind == "npy" and len(names) != 1:
             raise OutputError(
                 f"{option('output', self.path)} holds one array, but the result has {len(names)} "
@@ -65,8 +70,14 @@ class Destination(NamedTuple):
             )
         if self.path == STDOUT:
             return
-        is_input = any(map(self._is_within, inputs))
+        reserved = {"__metadata__"} if self.kind == "safetensors" else set()
+        for name in names:
+            if name in reserved or ("\0" in name and self.kind in ("npz", "hdf5")):
+                raise OutputError(f"{self.path} cannot hold the name {name!r}. Use another format.")
+        within = [path for path in inputs if self._is_within(path)]
+        is_input = bool(within)
         with writing(self.path):
+            _require_permission(self.path)
             if self.kind == "hdf5":
                 from kfac_cli.formats.hdf5 import write as hdf5_write
 
@@ -77,6 +88,11 @@ class Destination(NamedTuple):
             require_writable(self.path, self.force)
             with Handles() as handles:
                 held = list(read_file(self.path, handles).tree.leaves()) if is_input else []
+            if any(inputs[path] for path in within):
+                raise OutputError(
+                    f"{self.path} is also an input, and replacing it would lose the rest of the "
+                    "stack. Write to another file."
+                )
             if len(held) > 1 and (lost := set(held) - set(names)):
                 raise OutputError(
                     f"{self.path} is also an input, and replacing it would lose "
@@ -96,7 +112,7 @@ class Destination(NamedTuple):
             real = os.path.realpath(self.path)
             with atomic.turn(real):
                 self.check(names)
-                with atomic.replacing(real, keep=self._adding()) as stream:
+                with atomic.replacing(real, self._kept(real)) as stream:
                     if self.kind == "hdf5":
                         from kfac_cli.formats.hdf5 import write as hdf5_write
 
@@ -112,6 +128,13 @@ class Destination(NamedTuple):
                         npz.write(stream, items)
                     else:
                         npy.write(stream, items)
+
+    def _kept(self, real: str) -> AbstractContextManager[None] | None:
+        if not self._adding():
+            return None
+        from kfac_cli.formats.hdf5.guard import idle
+
+        return idle(real)
 
     def _adding(self) -> bool:
         if self.kind != "hdf5" or not os.path.isfile(self.path):
@@ -129,7 +152,14 @@ class Destination(NamedTuple):
         )
 
 
+def _require_permission(path: str) -> None:
+    """A rename needs no leave of the file that it replaces, so that is asked for here."""
+    if os.path.isfile(path) and not (os.access(path, os.W_OK) and os.stat(path).st_mode & 0o222):
+        raise OutputError(f"{path} is read-only. Write to another file.")
+
+
 def require_writable(path: str, force: bool) -> None:
+    _require_permission(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise OutputError(f"{path} is a folder or a device. Name a file to write.")
     if os.path.exists(path) and not force:

@@ -1,0 +1,1 @@
+"""Folders, and the checkpoints that are saved as one."""

@@ -1,0 +1,128 @@
+"""`torch.distributed.checkpoint`: `.metadata` says where in which rank's file each chunk lies."""
+
+import io
+import math
+import os
+import re
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from kfac_cli.errors import SourceError
+from kfac_cli.formats.binary import archive
+from kfac_cli.formats.binary.elements import NARROW, NATIVE, Element
+from kfac_cli.formats.binary.files import File, cause, truncated
+from kfac_cli.formats.binary.strided import Strided, require_shape
+from kfac_cli.formats.pickles import checkpoint, inert
+from kfac_cli.limits import require_count, require_header
+from kfac_cli.model.arrays import LazyArray, Shape
+from kfac_cli.model.store import Handles
+from kfac_cli.model.tree import Content, Node, Unreadable
+from kfac_cli.model.views import Mosaic
+
+# One for the whole run, or one for each rank if they saved without talking to each other.
+METADATA = re.compile(r"(__\d+)?\.metadata")
+
+
+def owned(names: list[str]) -> list[str]:
+    """Those of a folder's files that make up a distributed checkpoint."""
+    shards = [name for name in names if name.endswith(".distcp")]
+    return shards + [name for name in names if METADATA.fullmatch(name)]
+
+
+def read(folder: str, names: list[str], handles: Handles) -> Node:
+    if not (indexes := [name for name in names if METADATA.fullmatch(name)]):
+        raise SourceError("it has .distcp files but no .metadata, so it was not saved to the end.")
+    described, routes, tree = dict[str, Any](), dict[str, Any](), Node()
+    places = defaultdict[str, dict[Shape, dict[str, Any]]](dict)
+    for index in indexes:
+        metadata = _metadata(os.path.join(folder, index))
+        described |= metadata["state_dict_metadata"]
+        routes |= metadata.get("planner_data") or {}
+        for key, place in metadata["storage_data"].items():
+            places[key.state["fqn"]][_size(key.state.get("offset"))] = place.state
+    require_count(len(described))
+    for name, facts in described.items():
+        node = tree.make(name)
+        node.route = tuple(map(str, routes.get(name, ())))
+        tensor = inert.name_of(facts) == "TensorStorageMetadata"
+        try:
+            if tensor:
+                node.add("", _tensor(facts.state, places[name], folder, handles))
+            else:
+                node.graft(_record(places[name][()], folder, handles))
+        except Exception as error:
+            node.add("", Unreadable(cause(error), container=not tensor))
+    return tree
+
+
+def _metadata(path: str) -> dict[str, Any]:
+    require_header(os.path.getsize(path))
+    with open(path, "rb") as stream:
+        return dict(inert.load(io.BytesIO(stream.read()))[0].state)
+
+
+def _size(size: Any) -> Shape:
+    shape = tuple(size.arguments[0]) if size else ()
+    require_shape(shape)
+    return shape
+
+
+def _tensor(
+    facts: dict[str, Any], places: dict[Shape, dict[str, Any]], folder: str, handles: Handles
+) -> Content:
+    properties, shape = facts["properties"].state, _size(facts["size"])
+    dtype = inert.name_of(properties["dtype"] if isinstance(properties, dict) else properties[0])
+    sizes = {
+        _size(chunk.state["offsets"]): _size(chunk.state["sizes"]) for chunk in facts["chunks"]
+    }
+    pieces = []
+    for corner, place in places.items():
+        size = sizes.get(corner, ())
+        element = Element.named(dtype) if dtype in NATIVE or dtype in NARROW else None
+        # Saved in the safetensors form, a chunk is its bytes alone.
+        if element and place["length"] == math.prod(size) * element.raw.itemsize:
+            piece: Content | None = Strided(_shard(place, folder), place["offset"], element, size)
+        else:
+            piece = _record(place, folder, handles).content
+        if not isinstance(piece, LazyArray):
+            return piece or Unreadable("one of its chunks is no tensor. Save it again.")
+        pieces.append((corner or (0,) * len(shape), piece))
+    _require_tiling(shape, pieces)
+    return pieces[0][1] if len(pieces) == 1 else Mosaic(shape, pieces)
+
+
+def _require_tiling(shape: Shape, pieces: list[tuple[Shape, LazyArray]]) -> None:
+    """Chunks that lie inside, do not overlap and have as many entries as the whole, cover it."""
+    held = sum(piece.size for _, piece in pieces)
+    if held != math.prod(shape) or not pieces:
+        raise SourceError(
+            f"a shard is missing: its chunks hold {held} of {math.prod(shape)} entries."
+        )
+    low = np.array([corner for corner, _ in pieces])
+    high = low + np.array([piece.shape for _, piece in pieces])
+    touched = (np.minimum(high, b) > np.maximum(low, a) for a, b in zip(low, high, strict=True))
+    if (high > shape).any() or any(axes.all(axis=1).sum() > 1 for axes in touched):
+        raise SourceError("its chunks overlap or lie outside it, so .metadata is damaged.")
+
+
+def _shard(place: dict[str, Any], folder: str) -> File:
+    name = os.path.basename(place["relative_path"])
+    if not os.path.isfile(path := os.path.join(folder, name)):
+        raise SourceError(f"its shard {name} is missing. Restore it.")
+    if place.get("transform_descriptors"):
+        raise SourceError(f"it was transformed by {place['transform_descriptors']}. Save it plain.")
+    file, end = File.at(path), place["offset"] + place["length"]
+    if end > file.size:
+        raise SourceError(f"its shard {name} is unreadable: {truncated(end, file.size).text}")
+    return file
+
+
+def _record(place: dict[str, Any], folder: str, handles: Handles) -> Node:
+    """Each record is a whole `torch.save` file."""
+    file, start = _shard(place, folder), place["offset"]
+    tree = checkpoint.read(archive.members(file, handles, start, start + place["length"]))
+    if tree is None:
+        raise SourceError(f"its record in {place['relative_path']} is damaged. Copy it again.")
+    return tree

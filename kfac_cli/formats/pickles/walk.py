@@ -1,0 +1,70 @@
+"""The tree of an inert pickle."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from kfac_cli.formats.objects import ObjectWalk, Plain
+from kfac_cli.formats.pickles import ndarrays
+from kfac_cli.formats.pickles.inert import Inert, Reference, name_of
+from kfac_cli.formats.pickles.tensors import Storage, Tensors
+from kfac_cli.model.tree import Content, Node, Unreadable
+
+SCALARS = str, int, float, bytes, type(None)
+
+
+def tree_of(saved: Any, storage: Callable[[Any], Storage]) -> Node:
+    """`storage` gives the bytes of what stands in the place of a PyTorch storage."""
+
+    def leaf(node: Any) -> Content | Plain | None:
+        if isinstance(node, Reference) or name_of(node) == "_load_from_bytes":
+            return storage(node).whole()
+        origin = node.origin if isinstance(node, Inert) else ""
+        if origin.startswith(("numpy.", "jax.")):
+            return ndarrays.leaf(node)
+        if origin.startswith("array.") and {"f", "d"} & {*map(str, node.arguments[:2])}:
+            return Unreadable("it is an array.array. Save np.asarray of it.")
+        return tensors.rebuilt(name_of(node), node.arguments) if origin[:6] == "torch." else None
+
+    tensors = Tensors(storage, leaf)
+    return ObjectWalk(leaf, _children, _kind).tree(saved)
+
+
+def _kind(node: Any) -> str:
+    return node.origin if isinstance(node, Inert) else ""
+
+
+def _children(node: Any) -> Iterable[tuple[str | int, Any]]:
+    if isinstance(node, dict):
+        return [(_key(key, i), child) for i, (key, child) in enumerate(node.items())]
+    if isinstance(node, list | tuple | set | frozenset):
+        return enumerate(node)
+    if not isinstance(node, Inert):
+        return ()
+    if node.origin.startswith("numpy.") and (items := ndarrays.items(node)) is not None:
+        return enumerate(items) if node.state[1] else [("", items[0])]
+    # An object with __slots__ pickles its state as a pair of dicts.
+    paired = isinstance(node.state, tuple) and all(isinstance(s, dict | None) for s in node.state)
+    wrapped = len(node.arguments) == 1 and isinstance(node.arguments[0], dict | list | tuple)
+    return [
+        *((_key(key, i), child) for i, (key, child) in enumerate(node.entries)),
+        *(("", state) for state in (node.state if paired else [node.state])),
+        *([("", node.arguments[0])] if wrapped else enumerate(node.arguments)),
+    ]
+
+
+def _key(key: Any, position: int) -> str:
+    parts = [_plain(part) for part in (key if isinstance(key, tuple) else [key])]
+    # Some optimisers key their state by module or by parameter, which have no name to show.
+    return (
+        ".".join(map(str, parts)) if all(isinstance(p, SCALARS) for p in parts) else str(position)
+    )
+
+
+def _plain(key: Any) -> Any:
+    """The value of a NumPy scalar. An enum is saved as `Kind(value)` or `getattr(Kind, name)`."""
+    if not isinstance(key, Inert) or key.state or key.entries:
+        return key
+    if key.origin.startswith("numpy.") and name_of(key) == "scalar":
+        return ndarrays.leaf(key)
+    member = name_of(key) == "getattr" or len(key.arguments) == 1
+    return key.arguments[-1] if member else key
