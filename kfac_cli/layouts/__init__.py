@@ -79,7 +79,7 @@ def snapshot(store: Store, raw: bool = False) -> Snapshot:
 
 
 def _claims(store: Store) -> Iterator[tuple[Layout, Claim]]:
-    source, taken = store.address.text, set[str]()
+    source, taken = store.address.text, set[Node | str]()
     for file in [node for node in store.tree.walk() if node.file and node.file.objects]:
         flattened.nest(file, lambda tree: len(_matches(tree)))
         found = _matches(file)

@@ -22,7 +22,7 @@ class Claim:
     root: Node  # where the structure starts
     scope: Node  # whatever else lies under this is only kept beside the curvature
     home: Node  # the names that the layout makes up start with this node's path
-    taken: set[str]  # the paths that any claim has taken, as one structure may lie in another
+    taken: set[Node | str]  # what any claim has taken or named, as one may lie inside another
     problems: list[Problem] = field(default_factory=list)
 
     def name(self, name: str) -> str:
@@ -36,11 +36,14 @@ class Claim:
         It goes by its path unless it is given a `name`. What is unreadable becomes a problem.
         """
         content = nodes[0].content if array is None else array
-        if content is None or nodes[0].path in self.taken:
+        if content is None or nodes[0] in self.taken:
             return None
-        self.taken.add(nodes[0].path)
+        self.taken.add(nodes[0])
         label = nodes[0].label if name is None else self.home.label_of(name)
         name, stored = nodes[0].path if name is None else self.name(name), (n.path for n in nodes)
+        while name in self.taken:
+            name += "~2"
+        self.taken.add(name)
         if isinstance(content, LazyArray):
             content.label = label
             return Entry(self.source, name, content, tuple(stored))
