@@ -24,6 +24,7 @@ from kfac_cli.core.samples.geometry import Geometry, PairLike
 from kfac_cli.core.spectra import preconditioning
 from kfac_cli.core.spectra.measurements import measure
 from kfac_cli.core.spectra.regularization import Bounds, regularize
+from kfac_cli.core.spectra.relative import either
 from kfac_cli.core.survey import frobenius
 from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, KfacError, require_range
 from kfac_cli.formats.live import live_array
@@ -146,6 +147,7 @@ def precondition(
     g: ArrayLike,
     *,
     damping: float = 0.0,
+    relative_damping: float | None = None,
     damping_mode: str = "factor",
     precision: str | None = None,
 ) -> Array:
@@ -156,6 +158,7 @@ def precondition(
     """
     mode = choose(DampingMode, "damping_mode", damping_mode)
     rounding = None if precision is None else choose(FloatType, "precision", precision)
+    damping = either(damping or None, relative_damping) or 0.0
     arrays = _wrap(gradient, "gradient"), _wrap(a, "a"), _wrap(g, "g")
     return _typed(preconditioning.precondition(*arrays, damping, mode, rounding).update, *arrays)
 

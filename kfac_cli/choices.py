@@ -13,6 +13,11 @@ class DampingMode(StrEnum):
     EXACT = "exact"
 
 
+class Curvature(StrEnum):
+    KFAC = "kfac"
+    EKFAC = "ekfac"
+
+
 class GroupLayout(StrEnum):
     DENSE = "dense"
     WEIGHT = "weight"

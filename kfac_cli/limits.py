@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from kfac_cli.errors import LimitError
 from kfac_cli.machine import free_memory
+from kfac_cli.spelling import option
 from kfac_cli.text import byte_size, dims
 
 MAX_NPY_HEADER = 2**16
@@ -20,6 +21,12 @@ MAX_RESULT = 2**31
 # An array above MAX_HOLLOW bytes must be backed by at least one stored byte in HOLLOW_RATIO.
 MAX_HOLLOW = 2**33
 HOLLOW_RATIO = 10_000
+# Vocabularies start at about this size, and no hidden layer in common use reaches it.
+VOCABULARY_WIDTH = 30_000
+VOCABULARY = (
+    " A factor this wide is usually a vocabulary head's, which a GPU's eigensolver refuses too: "
+    f"leave that layer out of the preconditioner, and out of this report with {option('exclude')}."
+)
 
 
 def require_header(size: int, limit: int = MAX_HEADER) -> None:
@@ -57,9 +64,10 @@ def require_matrix(label: str, shape: Sequence[int], copies: float = 1.1) -> Non
     """Refuse an array that cannot be held whole, `copies` times over, in float64."""
     needed = 8 * math.prod(shape) * copies
     what = f"{label} is {dims(shape)} and would need {byte_size(needed)} of memory"
+    advice = VOCABULARY if len(shape) == 2 and shape[0] == shape[1] >= VOCABULARY_WIDTH else ""
     if math.prod(shape) > MAX_WIDTH**2:
-        raise LimitError(f"{what}; the limit is a width of {MAX_WIDTH:,}.")
-    _require_free(what, needed)
+        raise LimitError(f"{what}; the limit is a width of {MAX_WIDTH:,}.{advice}")
+    _require_free(what, needed, advice)
 
 
 def require_result(what: str, shape: Sequence[int], copies: float = 2) -> None:
@@ -71,6 +79,6 @@ def require_result(what: str, shape: Sequence[int], copies: float = 2) -> None:
     _require_free(what, needed)
 
 
-def _require_free(what: str, needed: float) -> None:
+def _require_free(what: str, needed: float, advice: str = "") -> None:
     if needed > 2**26 and needed > (free := free_memory()):
-        raise LimitError(f"{what}, but only {byte_size(free)} is free.")
+        raise LimitError(f"{what}, but only {byte_size(free)} is free.{advice}")

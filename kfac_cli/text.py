@@ -20,11 +20,15 @@ def natural(name: str) -> tuple[list[tuple[int, str] | str], str]:
     return [(len(digits[i]), digits[i]) if i % 2 else p for i, p in enumerate(parts)], name
 
 
-def matches(patterns: Iterable[str], names: Sequence[str]) -> bool:
-    """Does any glob match any of the names? `*` crosses `/`."""
-    # A name such as blocks[0] also matches itself, though as a glob it would not.
-    globs = [pattern.lstrip("/") for pattern in patterns]
-    return any(name == glob or fnmatchcase(name, glob) for glob in globs for name in names)
+def matches(patterns: Iterable[str], names: Sequence[str], layer: str | None = None) -> bool:
+    """Does any glob match any of the names, or the name of their `layer`? `*` crosses `/`."""
+    for glob in (pattern.lstrip("/") for pattern in patterns):
+        # `*.weight` is how people leave out a model's weights, and must not take their factors.
+        known = [*names, layer] if layer and not glob.startswith("*") else names
+        # A name such as blocks[0] also matches itself, though as a glob it would not.
+        if any(name == glob or fnmatchcase(name, glob) for name in known):
+            return True
+    return False
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

@@ -184,3 +184,44 @@ def save_orbax(folder, arrays, zarr3=False):
     metadata = {"tree_metadata": leaves, "use_ocdbt": False, "use_zarr3": zarr3}
     metadata["store_array_data_equal_to_fill_value"] = True
     Path(folder, "_METADATA").write_text(json.dumps(metadata))
+
+
+def gradients(steps, seed, shrink, shape=(12, 9)):
+    """Correlated along both axes, and multiplied by `shrink` at each step."""
+    rng = np.random.default_rng(seed)
+    left, right = (rng.standard_normal((n, n)) * 0.7 ** np.arange(n) for n in shape)
+    return [left @ rng.standard_normal(shape) @ right.T * shrink**t for t in range(steps)]
+
+
+def shampoo(steps, seed=0, shrink=1.0, beta=0.9, period=5, epsilon=1e-6):
+    """The state dict of Distributed Shampoo, for one weight."""
+    factors, roots = [np.zeros((n, n)) for n in (12, 9)], [np.eye(12), np.eye(9)]
+    for t, g in enumerate(gradients(steps, seed, shrink), 1):
+        factors = [beta * m + (1 - beta) * x @ x.T for m, x in zip(factors, (g, g.T), strict=True)]
+        if t % period == 0:
+            pairs = [np.linalg.eigh(m / (1 - beta**t)) for m in factors]
+            roots = [(q * (w.clip(0) + epsilon) ** -0.25) @ q.T for w, q in pairs]
+    held = {"factor_matrices": factors, "inv_factor_matrices": roots}
+    held = {key: [np.float32(m) for m in matrices] for key, matrices in held.items()}
+    group = {"params": [0], "betas": (0.9, beta), "epsilon": epsilon, "lr": 0.1}
+    group |= {"precondition_frequency": period, "start_preconditioning_step": period}
+    return {"state": {0: {"step": steps, "block_0": {"shampoo": held}}}, "param_groups": [group]}
+
+
+def soap(steps, seed=0, shrink=1.0, beta=0.95, period=5):
+    """The state dict of SOAP, for one weight."""
+    factors, moment = [np.zeros((n, n)) for n in (12, 9)], np.zeros((12, 9))
+    for t, g in enumerate(gradients(steps, seed, shrink)):
+        factors = [beta * m + (1 - beta) * x @ x.T for m, x in zip(factors, (g, g.T), strict=True)]
+        if not t:
+            bases = [np.linalg.eigh(m)[1][:, ::-1] for m in factors]
+            continue
+        moment = beta * moment + (1 - beta) * (bases[0].T @ g @ bases[1]) ** 2
+        if t % period == 0:
+            bases = [np.linalg.qr(m @ q)[0] for m, q in zip(factors, bases, strict=True)]
+    state = {"GG": [*map(np.float32, factors)], "Q": [*map(np.float32, bases)], "step": steps - 1}
+    state |= {"exp_avg_sq": np.float32(moment), "exp_avg": g, "shampoo_beta": beta}
+    return {
+        "state": {0: state},
+        "param_groups": [{"params": [0], "precondition_frequency": period}],
+    }

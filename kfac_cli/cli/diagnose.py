@@ -10,9 +10,9 @@ from kfac_cli.cli.groups import keywords
 from kfac_cli.cli.options import (
     Cluster,
     Cores,
-    Damping,
+    Dampings,
     Layers,
-    Mode,
+    NamesFile,
     Selecting,
     Sources,
     Viewing,
@@ -41,10 +41,10 @@ def inspect(sources: Sources, selection: Selecting, view: Viewing) -> int:
 def condition(
     *,
     sources: Sources,
-    damping: Damping = None,
-    damping_mode: Mode = None,
+    damped: Dampings,
     max_condition: Limit = None,
     layers: Layers = False,
+    names: NamesFile = None,
     selection: Selecting,
     view: Viewing,
     workers: Cluster,
@@ -59,7 +59,7 @@ def condition(
     """
     from kfac_cli.commands import condition as command
 
-    given = keywords(selection, workers, damping=damping, damping_mode=damping_mode, layers=layers)
+    given = keywords(selection, workers, damped, names=names, layers=layers)
     run = partial(command.condition, *sources, max_condition=max_condition, **given)
     return view.show(command.COLUMNS, run)
 
@@ -67,12 +67,12 @@ def condition(
 def spectrum(
     *,
     sources: Sources,
-    damping: Damping = None,
-    damping_mode: Mode = None,
+    damped: Dampings,
     layers: Layers = False,
     plot: Annotated[
         str | None, Option(metavar="FILE", help="Draw the spectra in a .png, .svg or .pdf.")
     ] = None,
+    names: NamesFile = None,
     selection: Selecting,
     output: Writing,
     view: Viewing,
@@ -88,7 +88,7 @@ def spectrum(
     """
     from kfac_cli.commands import spectrum as command
 
-    given = keywords(selection, output, workers, damping=damping, damping_mode=damping_mode)
+    given = keywords(selection, output, workers, damped, names=names)
     run = partial(command.spectrum, *sources, layers=layers, plot=plot, **given)
     return view.show(command.COLUMNS, run, output.output)
 
@@ -96,8 +96,7 @@ def spectrum(
 def check(
     *,
     sources: Sources,
-    damping: Damping = None,
-    damping_mode: Mode = None,
+    damped: Dampings,
     max_condition: Limit = None,
     strict: Annotated[
         bool | None, Option("--strict/--no-strict", help="Exit 1 on warnings too.")
@@ -105,9 +104,7 @@ def check(
     ignore: Annotated[
         list[str] | None, Option(metavar="RULE", help="Skip this rule. Repeatable.")
     ] = None,
-    config: Annotated[
-        str | None, Option(metavar="FILE", help="A TOML file with a [tool.kfac] table.")
-    ] = None,
+    names: NamesFile = None,
     selection: Selecting,
     view: Viewing,
     workers: Cluster,
@@ -115,10 +112,12 @@ def check(
     """Name the sick layers, the likely cause and the fix.
 
     \b
-    Errors:   non-finite, asymmetric, indefinite, zero, not-invertible,
+    Errors:   non-finite, missing, asymmetric, indefinite, zero, not-orthogonal,
+              wrong-basis, wrong-eigenvalues, wrong-inverse, not-invertible,
               max-condition. They exit 1.
-    Warnings: singular, low-precision, flat.
-    Formula:  the rules judge M + L I, or the layer G (x) A under its damping.
+    Warnings: damping-in-noise, flat, low-precision, singular.
+    Formula:  the rules judge M + L I, or the damped layer that the library
+              applies, and hold bases and roots against their factors.
     Shapes:   factors [d, d] or [k, d, d]. Any array is checked for NaN and Inf.
     Example:  kfac check dump/ --damping 1e-3
     """
@@ -126,7 +125,7 @@ def check(
     from kfac_cli.rules.config import load_config
 
     try:
-        loaded = load_config(config)
+        loaded = load_config(selection.config)
     except KfacError as error:
         return view.show(command.COLUMNS, partial(_fail, error), verdicts=True)
     view = view._replace(
@@ -135,7 +134,7 @@ def check(
     if view.format is None and view.field is None:
         format = Format.JSON if loaded.choose("json") else loaded.choose("format")
         view = view._replace(format=format, field=loaded.choose("field"))
-    given = keywords(selection, workers, damping=damping, damping_mode=damping_mode, strict=strict)
+    given = keywords(selection, workers, damped, names=names, strict=strict)
     given |= {"max_condition": max_condition, "ignore": ignore or (), "config": loaded}
     return view.show(command.COLUMNS, partial(command.check, *sources, **given), verdicts=True)
 

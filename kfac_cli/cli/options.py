@@ -1,10 +1,10 @@
 """The options that commands share. The modules that load NumPy are imported only on use."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Option
 
-from kfac_cli.choices import DampingMode, FloatType, Format, ResultType
+from kfac_cli.choices import Curvature, DampingMode, FloatType, Format, ResultType
 from kfac_cli.cli.groups import Group
 from kfac_cli.cli.view import View
 from kfac_cli.errors import InvalidParameterError, require_range
@@ -27,6 +27,19 @@ Precision = Annotated[
     ),
 ]
 Damping = Annotated[float | None, Option(metavar="L", help="Add L to the eigenvalues.")]
+RelativeDamping = Annotated[
+    float | None, Option(metavar="R", help="Damp by R times the mean eigenvalue.")
+]
+Kind = Annotated[
+    Curvature | None,
+    Option(help="A layer's eigenvalues: those of G (x) A, or EK-FAC's corrected ones."),
+]
+ConfigFile = Annotated[
+    str | None, Option(metavar="FILE", help="A TOML file with a [tool.kfac] table.")
+]
+NamesFile = Annotated[
+    str | None, Option(metavar="FILE", help="The optimiser's parameters, one name a line.")
+]
 Mode = Annotated[
     DampingMode | None,
     Option(help="How a layer is damped. [default: the dump's library's, or else factor]"),
@@ -66,10 +79,18 @@ def _selection(
     exclude: Annotated[Globs, Option(metavar="GLOB", help="Not these names. Repeatable.")] = None,
     raw: Raw = False,
     precision: Precision = None,
+    config: ConfigFile = None,
 ) -> "Selection":
     from kfac_cli.commands.selection import Selection
 
-    return Selection(select or (), exclude or (), raw, precision)
+    return Selection(select or (), exclude or (), raw, precision, config)
+
+
+class Damped(NamedTuple):
+    damping: Damping = None
+    relative_damping: RelativeDamping = None
+    damping_mode: Mode = None
+    curvature: Kind = None
 
 
 def _output(
@@ -120,6 +141,7 @@ def _cores(jobs: Jobs = None) -> "Workers":
     return _workers(jobs)
 
 
+Dampings = Annotated[Damped, Group(Damped)]
 Viewing = Annotated[View, Group(_view)]
 Selecting = Annotated["Selection", Group(_selection)]
 Writing = Annotated["Output", Group(_output)]

@@ -5,7 +5,17 @@ from typing import Annotated
 from typer import Argument, Option
 
 from kfac_cli.choices import DampingMode
-from kfac_cli.cli.options import Damping, Mode, Precision, Raw, Selecting, Viewing, Writing
+from kfac_cli.cli.options import (
+    ConfigFile,
+    Damping,
+    Dampings,
+    Precision,
+    Raw,
+    RelativeDamping,
+    Selecting,
+    Viewing,
+    Writing,
+)
 
 
 def regularize(
@@ -17,6 +27,7 @@ def regularize(
         float | None, Option(metavar="K", help="Raise the floor to max eigenvalue / K.")
     ] = None,
     damping: Damping = None,
+    relative_damping: RelativeDamping = None,
     damping_mode: Annotated[
         DampingMode | None, Option(help="How a layer is damped: factor or pi. [default: factor]")
     ] = None,
@@ -34,7 +45,9 @@ def regularize(
     """
     from kfac_cli.commands import regularize as command
     from kfac_cli.core.spectra.regularization import Bounds
+    from kfac_cli.core.spectra.relative import either
 
+    damping = either(damping, relative_damping)
     bounds = Bounds(min_eigenvalue, max_eigenvalue, max_condition)
     return view.show(
         command.COLUMNS,
@@ -48,26 +61,30 @@ def precondition(
     grad: Annotated[str, Argument(metavar="GRAD", help="The gradient of the layer's weight.")],
     layer: Annotated[str, Argument(metavar="LAYER|A", help="A source with one layer, or A.")],
     g: Annotated[str | None, Argument(metavar="[G]", help="G, after A.")] = None,
-    damping: Damping = None,
-    damping_mode: Mode = None,
+    damped: Dampings,
     precision: Precision = None,
     raw: Raw = False,
+    config: ConfigFile = None,
     output: Writing,
     view: Viewing,
 ) -> int:
     """The K-FAC update of a layer's gradient.
 
     \b
-    Formula: G^-1 @ grad @ A^-1, with the layer damped as --damping-mode says
+    Formula: G^-1 @ grad @ A^-1, with the layer damped as --damping-mode says;
+             under ekfac, QG ((QG^T grad QA) / (lam + L)) QA^T
     Shapes:  grad [out, in] or [out, c, kh, kw], A [in, in] and G [out, out], or
              stacks by group. The result has the shape of grad.
     Example: kfac precondition grad.npy f.h5:conv1 --damping 1e-3 -o update.npy
     """
     from kfac_cli.commands import precondition as command
+    from kfac_cli.commands.selection import Selection
+    from kfac_cli.core.spectra.relative import either
 
+    damping, reading = either(*damped[:2]) or 0.0, Selection((), (), raw, precision, config)
     texts = [grad, layer] if g is None else [grad, layer, g]
     return view.show(
         command.COLUMNS,
-        lambda: command.precondition(texts, damping or 0.0, damping_mode, precision, raw, output),
+        lambda: command.precondition(texts, damping, *damped[2:], reading, output),
         output.output,
     )

@@ -1,23 +1,42 @@
 """`check`: runs the rules on every array, factor and layer of some sources."""
 
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kfac_cli.choices import Curvature, optional
 from kfac_cli.commands.check_cases import array_cases, factor_cases
+from kfac_cli.commands.check_derived import (
+    corrected_cases,
+    derived_cases,
+    missing_cases,
+    under_ekfac,
+)
+from kfac_cli.commands.curvature import FORMULA, on_relative, require_compatible, unavailable
 from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.selection import (
     Selection,
     find_factors,
 )
 from kfac_cli.commands.skipped import left_out
-from kfac_cli.commands.sources import Source, Sources
+from kfac_cli.commands.sources import Names, Source, Sources
 from kfac_cli.core.spectra.damping import FORMULAS
+from kfac_cli.core.spectra.relative import as_parameters, worded
 from kfac_cli.model.result import Column, Finding, Result, Row, Said, troubled
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.rules import apply_rules
-from kfac_cli.rules.cases import ArrayCase, Case, FactorCase, LayerCase
+from kfac_cli.rules.cases import (
+    ArrayCase,
+    Case,
+    CorrectedCase,
+    DerivedCase,
+    FactorCase,
+    LayerCase,
+    MissingCase,
+    inverted,
+)
 from kfac_cli.rules.config import Config, checked_settings, load_config
 from kfac_cli.spelling import option
 from kfac_cli.text import count, natural, some
@@ -28,6 +47,8 @@ COLUMNS = (
     Column("name", "name"),
     Column("status", "status"),
     Column("rules", "rules"),
+    Column("layer", "layer"),
+    Column("condition", "condition"),
 )
 
 
@@ -35,7 +56,9 @@ COLUMNS = (
 def check(
     *sources: Source,
     damping: float | None = None,
+    relative_damping: float | None = None,
     damping_mode: str | None = None,
+    curvature: str | None = None,
     max_condition: float | None = None,
     strict: bool | None = None,
     ignore: Sequence[str] = (),
@@ -44,6 +67,7 @@ def check(
     exclude: Sequence[str] = (),
     raw: bool = False,
     precision: str | None = None,
+    names: Names = None,
     jobs: int | None = None,
     scheduler: str | None = None,
 ) -> Result:
@@ -51,7 +75,9 @@ def check(
 
     A keyword beats the file `config`, which beats what the dump itself records.
     """
-    flags = checked_settings(damping, damping_mode, max_condition, precision, ignore=ignore)
+    flags = checked_settings(
+        damping, relative_damping, damping_mode, max_condition, precision, ignore=ignore
+    )
     config = load_config(config)._replace(flags=flags)
     given: Row = {"select": select, "exclude": exclude, "raw": raw}
     selection = Selection(
@@ -59,16 +85,26 @@ def check(
     )
     workers = Workers(config.choose("jobs", jobs), config.choose("scheduler", scheduler))
     strict = bool(config.choose("strict", strict))
-    with Sources(selection.raw) as opened:
+    kind = optional(Curvature, "curvature", config.choose("curvature", curvature))
+    require_compatible(kind, flags.damping_mode)
+    with Sources(selection.raw, config, config.choose("names", names)) as opened:
         snapshots, remarks = opened.many(sources)
         found = find_factors(snapshots, selection, by_layer=True)
-        remarks += found.remarks
+        remarks += [*found.remarks, *unavailable(found, kind)]
+        remarks += on_relative(snapshots, config.settings([]).damping)
         remarks += [Selection().nothing_matched([s], "factor") for s in snapshots if not s.subjects]
+        missing = [*missing_cases(snapshots, selection, config)]
         arrays, said = array_cases(snapshots, selection, config, workers)
-        if not found.factors and not arrays and not troubled(remarks + said):
+        if not (found.factors or found.derived or arrays or missing) and not troubled(
+            remarks + said
+        ):
             raise selection.nothing_matched(snapshots, "array")
-        factors, more = factor_cases(found, config, workers)
-    cases, remarks = [*arrays, *factors], remarks + said + more
+        ekfac = under_ekfac(found, config, kind)
+        factors, more = factor_cases(found, config, ekfac, workers)
+        derived, notes = derived_cases(found, factors, config, workers)
+        layers, errors = corrected_cases(ekfac, found, [*factors, *derived], workers)
+    cases: list[Case] = [*missing, *arrays, *factors, *derived, *layers]
+    remarks += said + more + notes + errors
     findings = apply_rules(cases)
     rows = _rows(cases, findings, snapshots)
     listed = {(row["source"], row["name"]) for row in rows}
@@ -76,12 +112,13 @@ def check(
     shown |= {entry for s in snapshots for block in s.blocks for entry in block.covariances}
     why = "it is no part of the curvature, so it was only searched for NaN and Inf."
     remarks += left_out(snapshots, selection, shown, why)
-    empty = not found.factors and not troubled(remarks)
+    empty = not (found.factors or derived) and not troubled(remarks)
     if empty:
         remarks.append(
             Said("warning", "there are no factors here, so only NaN and Inf were looked for.")
         )
     stacked = [name for pair in found.layers for name in pair.a.layer_names]
+    stacked += [case.layer for case in cases if case.layer]
     if idle := config.unused([*(case.name for case in cases), *stacked]):
         remarks.append(
             Said("warning", f"{config.path}: no array matches the override for {some(idle)}.")
@@ -90,13 +127,17 @@ def check(
     result = Result(
         "check",
         COLUMNS,
-        config.settings([])._asdict() | {"strict": strict, "config": config.path} | used,
+        config.settings([])._asdict()
+        | as_parameters(config.settings([]).damping)
+        | {"curvature": "ekfac" if ekfac else "kfac", "strict": strict, "config": config.path}
+        | used,
         rows,
         remarks,
         heading,
         findings=findings,
         verdicts=True,
-        judged=sum(isinstance(case, FactorCase) and not case.weight for case in cases),
+        judged=sum(isinstance(case, FactorCase) and not case.weight for case in cases)
+        + len(derived),
         files={snapshot.source: snapshot.address.path for snapshot in snapshots},
         strict=strict,
         gate_failed=(empty and strict) or any(f.severity == "error" or strict for f in findings),
@@ -109,31 +150,77 @@ def _rows(cases: Sequence[Case], findings: list[Finding], snapshots: list[Snapsh
     for finding in findings:
         for key in finding.arrays:
             against[key].append(finding)
+    conditions = _conditions(cases)
     order, rows = {snapshot.source: i for i, snapshot in enumerate(snapshots)}, []
     for case in sorted(cases, key=lambda case: (order[case.source], natural(case.name))):
         hits = against[case.source, case.name]
-        if isinstance(case, FactorCase) or (
-            isinstance(case, ArrayCase) and (hits or not case.quiet)
+        if (
+            isinstance(case, FactorCase | DerivedCase)
+            or (hits and isinstance(case, MissingCase))
+            or (isinstance(case, ArrayCase) and (hits or not case.quiet))
         ):
             status, rules = hits[0].severity if hits else "ok", dict.fromkeys(f.rule for f in hits)
             row = {"source": case.source, "name": case.name, "status": status}
-            rows.append(row | {"rules": " ".join(rules) or None})
+            more = {"layer": case.layer, "condition": conditions.get((case.source, case.name))}
+            rows.append(row | {"rules": " ".join(rules) or None} | more)
     return rows
+
+
+def _conditions(cases: Sequence[Case]) -> dict[tuple[str, str], float]:
+    """Of what each array is inverted as, where a damping or a limit made that matter."""
+    found, factors = dict[tuple[str, str], float](), dict[tuple[str, str], float]()
+    for case in cases:
+        needed = case.settings.damping is not None or case.settings.max_condition
+        subject = case if isinstance(case, FactorCase) else inverted(case)
+        if needed and subject and not (isinstance(case, FactorCase) and case.weight):
+            # A layer comes after its factors, and takes their place.
+            if inverted(case) or math.isnan(subject.damped.condition):
+                found |= {(x.source, x.name): subject.damped.condition for x in case.parts}
+            else:
+                found.setdefault((case.source, case.name), subject.damped.condition)
+    for block in {
+        case.block: None for case in cases if isinstance(case, DerivedCase) and case.block
+    }:
+        for part in block.parts:
+            whose = next(
+                (x for x in (part.covariance, block.corrected) if x and x.key in found), None
+            )
+            factors |= {x.key: found[whose.key] for x in part.derived if whose}
+    return factors | found
 
 
 def _dampings(cases: Sequence[Case]) -> tuple[Row, list[str]]:
     """The damping as parameters, where all factors share one, and as lines for the heading."""
     factors = [case for case in cases if isinstance(case, FactorCase) and not case.weight]
-    used, lines = Counter((case.settings.damping, case.settings.mode) for case in factors), []
-    for (damping, mode), number in used.items():
-        which = f" for {count(number, 'factor')}" if len(used) > 1 else ""
-        lines.append(
-            f"no damping is known{which}; give {option('damping')} to judge what the optimiser "
-            "inverts"
-            if damping is None
-            else f"damping {damping:g} in {mode} mode{which}: {FORMULAS[mode]}"
+    ekfac = [x for x in cases if isinstance(x, CorrectedCase)]
+    replaced = {(x.source, x.name) for layer in ekfac for x in layer.members}
+    judged: list[Case] = [*(x for x in factors if (x.source, x.name) not in replaced), *ekfac]
+    groups = defaultdict[tuple[str, str], list[float]](list)
+    for case in judged:
+        damping, mode = case.settings.damping, case.settings.mode
+        how = f"in {mode} mode", FORMULAS[mode]
+        how = ("under EK-FAC", FORMULA) if isinstance(case, CorrectedCase) else how
+        groups[("", "") if damping is None else how].append(damping or 0.0)
+    lines = []
+    for (manner, formula), dampings in groups.items():
+        which = f" for {count(len(dampings), 'layer' if formula == FORMULA else 'factor')}" * (
+            len(groups) > 1
         )
-    return {"damping": damping, "damping_mode": mode} if len(used) == 1 else {}, lines
+        amounts = some(dict.fromkeys(map(worded, sorted(dampings))), 3)
+        if manner:
+            lines.append(f"damping {amounts} {manner}{which}: {formula}")
+        elif not all(case.in_optimiser for case in judged):
+            lines.append(
+                f"no damping is known{which}; give {option('damping')} to judge what the "
+                "optimiser inverts"
+            )
+    used = {
+        (worded(x.settings.damping or 0.0), x.settings.damping, x.settings.mode) for x in judged
+    }
+    if len(used) != 1:
+        return {}, lines
+    _, damping, mode = used.pop()
+    return {**as_parameters(damping), "damping_mode": mode}, lines
 
 
 def _closing(cases: Sequence[Case], result: Result) -> list[str]:
@@ -142,10 +229,16 @@ def _closing(cases: Sequence[Case], result: Result) -> list[str]:
         f.damping for f in result.findings if f.damping and f.rule == "not-invertible"
     ]:
         lines.append(f"With {option('damping', max(suggested))}, not-invertible is gone.")
-    others = sum(isinstance(case, ArrayCase | FactorCase) for case in cases) - result.judged
-    layers = sum(isinstance(case, LayerCase) for case in cases)
-    scope = count(result.judged, "factor") + (f", {count(layers, 'layer')}" if layers else "")
-    scope += f", {count(others, 'other array')}" if others else ""
+    derived = sum(isinstance(case, DerivedCase) for case in cases)
+    others = sum(isinstance(x, ArrayCase | FactorCase | DerivedCase) for x in cases) - result.judged
+    layers = sum(isinstance(case, LayerCase | CorrectedCase) for case in cases)
+    counts = {
+        "factor": result.judged - derived,
+        "derived array": derived,
+        "layer": layers,
+        "other array": others,
+    }
+    scope = ", ".join(count(number, noun) for noun, number in counts.items() if number)
     severities = Counter(finding.severity for finding in result.findings)
     tally = f"{count(severities['error'], 'error')}, {count(severities['warning'], 'warning')}"
     verdict = "Incomplete" if result.errors else "Failed" if result.gate_failed else "Passed"

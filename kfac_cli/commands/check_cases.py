@@ -2,8 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from kfac_cli.choices import DampingMode
 from kfac_cli.commands.measuring import (
@@ -17,11 +19,14 @@ from kfac_cli.commands.selection import (
     Selection,
 )
 from kfac_cli.commands.sources import passed_over
+from kfac_cli.core.precision import coarsest, float_type
 from kfac_cli.core.spectra.profile import WEIGHT_ASYMMETRY
 from kfac_cli.core.survey import BadValues, bad_values, is_mask
 from kfac_cli.model.arrays import LazyArray, is_square
+from kfac_cli.model.blocks import Block, Entry, Nature
 from kfac_cli.model.result import Remark, Said
-from kfac_cli.model.snapshot import Entry, Nature, Snapshot
+from kfac_cli.model.snapshot import Snapshot
+from kfac_cli.model.views import Divided
 from kfac_cli.rules.cases import ArrayCase, Case, FactorCase, LayerCase, StackCase
 from kfac_cli.rules.config import Config
 from kfac_cli.rules.settings import Settings
@@ -52,7 +57,12 @@ def array_cases(
     )
     return [
         ArrayCase(
-            *entry.key, config.settings([entry.name]), entry.array.dtype, bad, entry in beside
+            *entry.key,
+            config.settings([entry.name]),
+            entry.array.dtype,
+            bad,
+            entry in beside,
+            layer=entry.layer,
         )
         for entry, bad in sorted(found.items(), key=lambda item: natural(item[0].name))
     ], remarks + errors
@@ -70,17 +80,25 @@ def _unmeant(array: LazyArray, nature: Nature) -> BadValues:
     return bad
 
 
-def factor_cases(found: Found, config: Config, workers: Workers) -> tuple[list[Case], list[Remark]]:
+def factor_cases(
+    found: Found, config: Config, corrected: Container[Entry | None], workers: Workers
+) -> tuple[list[Case], list[Remark]]:
+    """`corrected` are the eigenvalues that stand for their layers, in place of G (x) A."""
     settings = {f: _settings(config, f, _names(f)) for f in found.factors}
     jobs = {
         f.entry: measuring(
-            f.entry, _sure_damping(f, x), precision=x.precision, skip_weight=f.block.presumed
+            _as_inverted(f, x),
+            _sure_damping(f, x),
+            precision=x.precision,
+            skip_weight=f.block.presumed,
         )
         for f, x in settings.items()
     }
     results, remarks = run_each(jobs, workers)
     measured = {f: results[f.entry] for f in found.factors if f.entry in results}
-    remarks += found.warn_of_halves(lambda f: settings[f].mode is not DampingMode.FACTOR)
+    remarks += found.warn_of_halves(
+        lambda f: settings[f].mode is not DampingMode.FACTOR and f.block.corrected not in corrected
+    )
     stacks = defaultdict[Entry, list[Factor]](list)
     for factor in measured:
         stacks[factor.entry.whole].append(factor)
@@ -95,7 +113,15 @@ def factor_cases(found: Found, config: Config, workers: Workers) -> tuple[list[C
         for f, profile in zip(members, profiles, strict=True):
             weight = f.block.presumed and (weights or profile.asymmetry > WEIGHT_ASYMMETRY)
             weight = weight or f.block.weight or not is_square(profile.shape)
-            cases[f] = FactorCase(*f.entry.key, settings[f], measured[f], weight, stacked)
+            cases[f] = FactorCase(
+                *f.entry.key,
+                settings[f],
+                measured[f],
+                weight,
+                stacked,
+                f.block.corrected in corrected,
+                **place(f.block),
+            )
             if (
                 f.block.presumed
                 and profile.bad.total
@@ -111,28 +137,69 @@ def factor_cases(found: Found, config: Config, workers: Workers) -> tuple[list[C
             and not members[0].block.weight
         ):
             shared = _settings(config, members[0], [whole.name])
-            wholes.append(StackCase(*whole.key, shared, [cases[f] for f in members]))
+            wholes.append(
+                StackCase(
+                    *whole.key, shared, [cases[f] for f in members], **place(members[0].block)
+                )
+            )
+    _excuse_dead_pieces(cases)
     for name, a, g in found.layers:
         sides = [cases[f] for f in (a, g) if f in cases]
-        if len(sides) == 2 and all(side.measured.extremes for side in sides):
+        if len(sides) == 2 and all(x.measured.extremes and not x.judged_as_layer for x in sides):
             # Where A and G are given different limits, the stricter holds for their layer.
             limit = min(filter(None, (side.settings.max_condition for side in sides)), default=None)
             shared = _settings(config, a, _names(a) + _names(g))._replace(max_condition=limit)
+            wholes.append(
+                layer := LayerCase(a.entry.source, name, shared, *sides, **place(a.block))
+            )
             for side in sides:
-                side.judged_as_layer = shared.damping_mode is not DampingMode.FACTOR
-            wholes.append(LayerCase(a.entry.source, name, shared, *sides))
+                side.judged_as_layer, side.within = shared.mode is not DampingMode.FACTOR, layer
     return [*cases.values(), *wholes], remarks
+
+
+def _excuse_dead_pieces(cases: dict[Factor, FactorCase]) -> None:
+    """A piece of a parameter that gets no gradient is only dead units, if another piece does."""
+    alive = {
+        f.block for f, case in cases.items() if f.block.owner and case.measured.profile.frobenius
+    }
+    owners = {(block.entries[0].source, block.owner) for block in alive}
+    for factor, case in cases.items():
+        case.stacked |= factor.block not in alive and (case.source, factor.block.owner) in owners
+
+
+def place(block: Block) -> dict[str, Any]:
+    return {"block": block, "layer": block.layer}
 
 
 def _names(factor: Factor) -> list[str]:
     return [factor.entry.name, factor.entry.whole.name, *factor.layer_names]
 
 
+def _as_inverted(factor: Factor, settings: Settings) -> Entry:
+    """The scale that a library puts on G (x) A before it adds the damping goes on G."""
+    entry, library = factor.entry, factor.block.library
+    if (
+        library
+        and library.scale != 1
+        and settings.mode is DampingMode.EXACT
+        and factor.block.sides.get("G") is entry
+    ):
+        return replace(entry, array=Divided(entry.array, 1 / library.scale))
+    return entry
+
+
 def _settings(config: Config, factor: Factor, names: list[str]) -> Settings:
     """What the caller gave, then the config, then what the dump records."""
-    settings, library = config.settings(names), factor.block.library
+    settings, library = config.settings(names, factor.block.layer), factor.block.library
+    if (terms := factor.block.summed_in) and not settings.precision:
+        settings = settings._replace(
+            precision=float_type(coarsest([factor.entry.array.dtype, terms]))
+        )
     if settings.damping is None and library:
-        settings = settings._replace(damping=library.damping)
+        own = (part.damping for part in factor.block.parts if part.covariance is factor.entry)
+        settings = settings._replace(
+            damping=next((x for x in own if x is not None), library.damping)
+        )
     # With no damping, a library's way of adding one says nothing about how to judge.
     default = DampingMode.FACTOR if settings.damping is None else factor.block.mode
     return settings._replace(damping_mode=settings.damping_mode or default)

@@ -4,16 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kfac_cli.commands.compare_derived import Derived
 from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.selection import (
     Selection,
 )
 from kfac_cli.commands.skipped import left_out
-from kfac_cli.commands.sources import Source, Sources, described, passed_over
+from kfac_cli.commands.sources import FilePath, Source, Sources, described, passed_over
 from kfac_cli.core.differences.comparison import PASSING, Comparison, Tolerance, Verdict
 from kfac_cli.errors import KfacError
+from kfac_cli.model.blocks import Entry
 from kfac_cli.model.result import Column, Remark, Result, Row, Said, Skipped, troubled
-from kfac_cli.model.snapshot import Entry, Problem, Snapshot, readable
+from kfac_cli.model.snapshot import Problem, Snapshot, readable
 from kfac_cli.progress import track
 from kfac_cli.spelling import option
 from kfac_cli.text import count, dims, natural, some
@@ -59,11 +61,22 @@ def match_names(
         held = [side[name] for side in sides if name in side]
         return any(selection.covers(x, name, *(other.name for other in held)) for x in held)
 
+    # One library saves what it derives and another does not, and neither is at fault.
+    lone = (x for side in sides for name, x in side.items() if not all(name in s for s in sides))
+    unmatched = (left.applied | right.applied).intersection(lone)
+    sides = [{name: x for name, x in side.items() if x not in unmatched} for side in sides]
+    if len(sides[0]) == len(sides[1]) == 1:
+        sides[1] = dict(zip(sides[0], sides[1].values(), strict=True))
     names = filter(selected, sorted(sides[0] | sides[1], key=natural))
     if not (found := [Match(name, sides[0].get(name), sides[1].get(name)) for name in names]):
         raise selection.nothing_matched([left, right], "array")
-    why = "it is kept beside the library's curvature, and is no part of it."
-    remarks += left_out([left, right], selection, {*left.arrays, *right.arrays}, why)
+
+    def why(entry: Entry) -> str:
+        if entry in unmatched:
+            return "it is derived from the factors, and only this side holds it."
+        return "it is kept beside the library's curvature, and is no part of it."
+
+    remarks += left_out([left, right], selection, {*left.arrays, *right.arrays} - unmatched, why)
     return found, remarks
 
 
@@ -81,6 +94,7 @@ def compare(
     exclude: Sequence[str] = (),
     raw: bool = False,
     precision: str | None = None,
+    config: FilePath | None = None,
     jobs: int | None = None,
 ) -> Result:
     """Is size(actual - expected) <= atol + rtol * size(expected) throughout? If not, why."""
@@ -93,11 +107,15 @@ def compare(
         dtypes = [precision] if precision else [left.array.dtype, right.array.dtype]
         tolerance = Tolerance.choose(atol, rtol, dtypes)
         comparison = Comparison(tolerance, equal_nan, up_to_scale, workers.total)
-        return comparison.explain(left.array, right.array)._asdict() | tolerance._asdict()
+        verdict = derived.explain(left, right, comparison) or comparison.explain(
+            left.array, right.array
+        )
+        return verdict._asdict() | tolerance._asdict()
 
-    with Sources(raw) as opened:
+    with Sources(raw, config) as opened:
         mine, theirs = opened.one(actual, "actual"), opened.one(expected, "expected")
         pairs, remarks = match_names(mine, theirs, Selection(select, exclude, raw, precision))
+        derived = Derived([mine, theirs])
         for name, *sides in track(pairs, len(pairs), "Comparing") if pairs[1:] else pairs:
             try:
                 left, right = (side and readable(side) for side in sides)

@@ -7,7 +7,7 @@ from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.measuring import run_each
 from kfac_cli.commands.selection import Selection
 from kfac_cli.commands.skipped import left_out
-from kfac_cli.commands.sources import Source, Sources, passed_over
+from kfac_cli.commands.sources import FilePath, Source, Sources, passed_over
 from kfac_cli.core.survey import survey
 from kfac_cli.model.result import Column, Result, Said, troubled
 from kfac_cli.text import natural
@@ -35,19 +35,26 @@ def inspect(
     exclude: Sequence[str] = (),
     raw: bool = False,
     precision: str | None = None,
+    config: FilePath | None = None,
 ) -> Result:
     """Every array's shape, type and norms."""
     selection, jobs = Selection(select, exclude, raw, precision), {}
-    with Sources(raw) as opened:
+    with Sources(raw, config) as opened:
         snapshots, remarks = opened.many(sources)
         for s in snapshots:
             texts = [text.name for text in s.texts if selection.covers(text)]
             remarks += passed_over(s.source, texts, "not numbers")
             remarks += [Said("error", p.message) for p in s.problems if selection.covers(p)]
-            for entry in sorted([*s.arrays, *s.beside], key=lambda entry: natural(entry.name)):
+            # A library's derived arrays are also listed as they are stored, as scripts expect.
+            held = {
+                x.name: x for e in [*s.arrays, *s.beside] for x in (e, *e.forms * (not s.named))
+            }
+            for entry in sorted(held.values(), key=lambda entry: natural(entry.name)):
                 if selection.covers(entry):
                     jobs[entry] = Job(partial(survey, entry.array), entry.array.label)
-        remarks += left_out(snapshots, selection, jobs, "")
+        remarks += left_out(
+            snapshots, selection, {x for s in snapshots for x in (*s.arrays, *s.beside)}, ""
+        )
         if not jobs and not troubled(remarks):
             raise selection.nothing_matched(snapshots, "array of numbers")
         surveys, errors = run_each(jobs, Workers(), "Reading")

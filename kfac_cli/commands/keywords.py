@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any, ParamSpec, SupportsFloat, TypeVar
 
-from kfac_cli.choices import DampingMode, FloatType, ResultType, choose
+from kfac_cli.choices import Curvature, DampingMode, FloatType, ResultType, choose
 from kfac_cli.errors import InvalidParameterError, require_range
 from kfac_cli.spelling import option
 
@@ -13,8 +13,13 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # The least that each number may be.
-NUMBERS = {"damping": 0, "max_condition": 1, "atol": 0, "rtol": 0, "jobs": 1}
-CHOICES = {"damping_mode": DampingMode, "precision": FloatType, "dtype": ResultType}
+NUMBERS = {"damping": 0, "relative_damping": 0, "max_condition": 1, "atol": 0, "rtol": 0, "jobs": 1}
+CHOICES = {
+    "curvature": Curvature,
+    "damping_mode": DampingMode,
+    "precision": FloatType,
+    "dtype": ResultType,
+}
 LISTS = "select", "exclude", "ignore"
 PATHS = "output", "plot"
 

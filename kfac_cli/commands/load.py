@@ -6,7 +6,7 @@ import numpy as np
 
 from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.selection import Selection, require_factors
-from kfac_cli.commands.sources import Source, Sources
+from kfac_cli.commands.sources import FilePath, Source, Sources
 from kfac_cli.core.spectra.profile import WEIGHT_ASYMMETRY
 from kfac_cli.core.survey import survey
 from kfac_cli.errors import KfacError, SourceError
@@ -17,14 +17,19 @@ from kfac_cli.model.result import Said
 
 @checked_keywords
 def load(
-    source: Source, *, select: Sequence[str] = (), exclude: Sequence[str] = (), raw: bool = False
+    source: Source,
+    *,
+    select: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    raw: bool = False,
+    config: FilePath | None = None,
 ) -> dict[str, Array]:
     """The factors, named and scaled as the commands show them. Probable weights are left out.
 
     Each is a fresh array in its stored type, but bfloat16 comes as float32 and a sum that is
     divided by its count as float64. One that cannot be read is an error.
     """
-    with Sources(raw) as opened:
+    with Sources(raw, config) as opened:
         found = require_factors([opened.one(source)], Selection(select, exclude), by_layer=False)
         for remark in found.remarks:
             if isinstance(remark, KfacError):

@@ -10,13 +10,14 @@ from kfac_cli.commands.output import Output, Writer, small_values, widening
 from kfac_cli.commands.selection import (
     Selection,
 )
-from kfac_cli.commands.sources import Sources, described
+from kfac_cli.commands.sources import Sources, described, passed_over
 from kfac_cli.core import algebra
 from kfac_cli.core.precision import coarsest, narrow
 from kfac_cli.core.survey import frobenius
 from kfac_cli.errors import DimensionMismatchError, require_range
 from kfac_cli.model.arrays import Array, Floats, LazyArray
-from kfac_cli.model.result import Column, Result
+from kfac_cli.model.blocks import Entry
+from kfac_cli.model.result import Column, Result, Skipped
 from kfac_cli.model.snapshot import Snapshot, readable
 from kfac_cli.spelling import option
 
@@ -39,10 +40,25 @@ def kron(a: str, b: str, raw: bool, output: Output) -> Result:
 
 def ema(current: str, new: str, decay: float, selection: Selection, output: Output) -> Result:
     require_range("decay", decay, 0, 1)
-    with Sources(selection.raw) as opened:
+    with Sources(selection.raw, selection.config) as opened:
         snapshots, operands = (opened.one(current), opened.one(new)), {}
         pairs, remarks = match_names(*snapshots, selection)
-        for name, left, right in pairs:
+        derived = {x for s in snapshots for b in s.blocks for x in b.derived if not s.named}
+        # Corrected eigenvalues are means too, which a plain file's owner may want to average.
+        derived -= {b.corrected for s in snapshots for b in s.blocks if not b.library}
+        if passed := [pair for pair in pairs if derived & {pair.left, pair.right}]:
+            remarks += passed_over(
+                current, [pair.name for pair in passed], "derived, so no average of them holds"
+            )
+            remarks += [
+                Skipped(*x.key, "it is derived from a factor.")
+                for pair in passed
+                for x in pair[1:]
+                if isinstance(x, Entry)
+            ]
+        if passed == pairs:
+            raise selection.nothing_matched(snapshots, "array to average")
+        for name, left, right in (pair for pair in pairs if pair not in passed):
             if left is None or right is None:
                 has, lacks = (new, current) if left is None else (current, new)
                 raise DimensionMismatchError(

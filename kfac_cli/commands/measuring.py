@@ -1,18 +1,22 @@
 """The eigenvalue work that `condition`, `spectrum` and `check` share."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from kfac_cli.choices import DampingMode
-from kfac_cli.commands.selection import Found, Pair, Selection
+from kfac_cli.choices import Curvature, DampingMode
+from kfac_cli.commands.curvature import FORMULA, corrected_layers, on_relative, other_curvature
+from kfac_cli.commands.selection import Found, Pair, Selection, require_factors
 from kfac_cli.commands.skipped import left_out
 from kfac_cli.core.spectra.damping import FORMULAS, Layer
-from kfac_cli.core.spectra.measurements import Measurements, measure
+from kfac_cli.core.spectra.measurements import Measurements, measure, measure_diagonal
 from kfac_cli.core.spectra.preconditioning import asymmetry_message
+from kfac_cli.core.spectra.relative import worded
 from kfac_cli.errors import KfacError
+from kfac_cli.model.blocks import Entry
 from kfac_cli.model.result import Remark, Said, Skipped
-from kfac_cli.model.snapshot import Entry, Snapshot
+from kfac_cli.model.snapshot import Snapshot
+from kfac_cli.spelling import option
 from kfac_cli.workers import Job, Workers
 
 T = TypeVar("T")
@@ -20,7 +24,7 @@ T = TypeVar("T")
 
 def measuring(entry: Entry, damping: float, **options: Any) -> Job[Measurements]:
     run = partial(measure, entry.array, damping, **options)
-    return Job(run, entry.array.label, max(entry.array.shape))
+    return Job(run, entry.array.label, max(entry.array.shape) * (entry.array.ndim > 1))
 
 
 def run_each(
@@ -44,19 +48,74 @@ def failed(entry: Entry, message: str) -> list[Remark]:
 
 
 def not_measured(
-    snapshots: Sequence[Snapshot], selection: Selection, found: Found, layers: bool
+    snapshots: Sequence[Snapshot], selection: Selection, found: Found, used: Collection[Entry]
 ) -> list[Remark]:
     """What `condition` and `spectrum` pass over."""
-    used = (
-        {f.entry for pair in found.layers for f in pair[1:]}
-        if layers
-        else {f.entry for f in found.factors}
-    )
+
+    def why(entry: Entry) -> str:
+        return (
+            "it is derived from a factor, and `kfac check` judges it."
+            if entry in derived
+            else "it is not a factor."
+        )
+
+    derived = {entry for s in snapshots for block in s.blocks for entry in block.derived}
     alone = [
-        Skipped(*f.entry.key, "it has no partner.") for f in found.factors if f.entry not in used
+        Skipped(
+            *f.entry.key,
+            "its layer's corrected eigenvalues stand for it."
+            if f.block.corrected in used
+            else "it has no partner.",
+        )
+        for f in found.factors
+        if f.entry not in used
     ]
     wholes = {entry for s in snapshots for block in s.blocks for entry in block.covariances}
-    return [*alone, *left_out(snapshots, selection, wholes, "it is not a factor.")]
+    return [*alone, *left_out(snapshots, selection, wholes | {x.whole for x in used}, why)]
+
+
+class Subjects(NamedTuple):
+    """What `condition` and `spectrum` give a row for: `singles`, or else layers of either kind."""
+
+    found: Found
+    singles: dict[Entry, tuple[str, str | None]]  # the name and the layer of each
+    corrected: bool  # are the singles layers, which go by their corrected eigenvalues?
+    remarks: list[Remark]
+
+    def jobs(
+        self, damping: float, precision: str | None, complete: bool = False
+    ) -> dict[Entry, Job[Measurements]]:
+        if self.corrected:
+            return {
+                e: Job(partial(measure_diagonal, e.array, precision, complete), e.array.label)
+                for e in self.singles
+            }
+        return {
+            e: measuring(e, damping, precision=precision, complete=complete) for e in self.singles
+        }
+
+
+def subjects(
+    snapshots: Sequence[Snapshot],
+    selection: Selection,
+    layers: bool,
+    curvature: Curvature | None,
+    damping: float | None,
+) -> Subjects:
+    found = require_factors(snapshots, selection, layers)
+    remarks = found.remarks + on_relative(snapshots, damping)
+    if layers:
+        found, chosen, said = corrected_layers(found, curvature, damping)
+        singles = {entry: (block.name, block.layer) for entry, block in chosen.items()}
+    else:
+        singles = {f.entry: (f.entry.name, f.block.layer) for f in found.factors}
+        found, said = found._replace(layers=[]), other_curvature([f.block for f in found.factors])
+        if curvature:
+            said = [Said("note", f"{option('curvature')} applies to {option('layers', True)}.")]
+    used = {*singles, *(f.entry for pair in found.layers for f in (pair.a, pair.g))}
+    return Subjects(
+        found, singles, layers, remarks + said + not_measured(snapshots, selection, found, used)
+    )
 
 
 class MeasuredLayer(NamedTuple):
@@ -98,5 +157,18 @@ def stated_modes(
     """The modes as a parameter, and as lines for the heading."""
     distinct = list(dict.fromkeys(modes))
     shown = () if damping is None else distinct
-    lines = [f"damping mode {mode}: {FORMULAS[mode]}, L = {damping:g}" for mode in shown]
+    lines = [
+        f"damping mode {mode}: {FORMULAS[mode]}, L = {worded(damping or 0.0)}" for mode in shown
+    ]
     return ", ".join(distinct) or None, lines
+
+
+def layer_heading(
+    todo: Subjects, damping: float | None, mode: DampingMode | None
+) -> tuple[dict[str, Any], list[str]]:
+    """What a report on layers took for their eigenvalues: as parameters, and in words."""
+    modes, lines = stated_modes([mode or x.a.block.mode for x in todo.found.layers], damping)
+    kinds = [Curvature.KFAC] * bool(todo.found.layers) + [Curvature.EKFAC] * bool(todo.singles)
+    if todo.singles:
+        lines.append(f"curvature ekfac: {FORMULA}, L = {worded(damping or 0.0)}")
+    return {"damping_mode": modes, "curvature": ", ".join(kinds) or None}, lines

@@ -1,19 +1,33 @@
 """`precondition`: the K-FAC update of one layer's gradient."""
 
-from kfac_cli.choices import DampingMode
+from kfac_cli.choices import Curvature, DampingMode
+from kfac_cli.commands.curvature import (
+    is_corrected,
+    on_relative,
+    other_curvature,
+    require_compatible,
+    scale_problem,
+)
 from kfac_cli.commands.measuring import (
     stated_modes,
 )
 from kfac_cli.commands.output import Output, Writer
 from kfac_cli.commands.selection import (
+    Selection,
     only_layer,
 )
 from kfac_cli.commands.sources import Sources, described
 from kfac_cli.core.precision import narrow
 from kfac_cli.core.spectra import preconditioning
+from kfac_cli.core.spectra.relative import as_parameters, worded
 from kfac_cli.core.survey import frobenius
-from kfac_cli.model.result import Column, Result
-from kfac_cli.text import dims
+from kfac_cli.errors import InvalidParameterError, SourceError
+from kfac_cli.model.arrays import LazyArray
+from kfac_cli.model.blocks import Block, Part
+from kfac_cli.model.result import Column, Result, Row
+from kfac_cli.model.snapshot import Snapshot
+from kfac_cli.spelling import option
+from kfac_cli.text import dims, some
 
 COLUMNS = (
     Column("damping_a", "damping on A"),
@@ -28,24 +42,46 @@ def precondition(
     texts: list[str],
     damping: float,
     mode: DampingMode | None,
-    precision: str | None,
-    raw: bool,
+    curvature: Curvature | None,
+    selection: Selection,
     output: Output,
 ) -> Result:
     """`texts` are the gradient, then a layer or its A and G."""
-    with Sources(raw) as opened:
+    require_compatible(curvature, mode)
+    with Sources(selection.raw, selection.config) as opened:
         snapshots = [opened.one(text) for text in texts]
-        gradient, last = snapshots[0].single(), snapshots[1]
-        layer = only_layer(last) if len(texts) == 2 else next(iter(last.blocks), None)
-        a, g = layer.covariances if layer and not texts[2:] else (s.single() for s in snapshots[1:])
-        mode = mode or (layer.mode if layer else DampingMode.FACTOR)
-        arrays, writer = (gradient.array, a.array, g.array), Writer(output, ["result"], snapshots)
-        values, update, shifts = preconditioning.precondition(*arrays, damping, mode, precision)
+        gradient, remarks = (
+            snapshots[0].single().array,
+            described(snapshots) + on_relative(snapshots, damping),
+        )
+        layer = _given(*snapshots[1:]) if texts[2:] else only_layer(snapshots[1])
+        writer, corrected = Writer(output, ["result"], snapshots), is_corrected(layer, curvature)
+        arrays = (
+            gradient,
+            *_operands(
+                layer, Curvature.EKFAC if corrected else curvature or Curvature.KFAC, damping
+            ),
+        )
+        if corrected:
+            require_compatible(Curvature.EKFAC, mode)
+            mode, heading = (
+                DampingMode.EXACT,
+                [f"QG ((QG^T grad QA) / (lam + L)) QA^T, L = {worded(damping)}"],
+            )
+            made = preconditioning.precondition_corrected(
+                gradient, arrays[1], arrays[2], arrays[3], damping
+            )
+        else:
+            mode, remarks = mode or layer.mode, remarks + other_curvature([layer] * (not curvature))
+            heading = ["G^-1 @ grad @ A^-1", *stated_modes([mode], damping)[1]]
+            made = preconditioning.precondition(
+                gradient, arrays[1], arrays[2], damping, mode, selection.precision
+            )
+    values, update, shifts = made
     saved = narrow(update, output.result_type(arrays), "the update")
-    heading = ["G^-1 @ grad @ A^-1", *stated_modes([mode], damping)[1]]
     heading += [f"{x.label}: {dims(x.shape)} {x.dtype}" for x in arrays]
     heading.append(f"result: {dims(saved.shape)} {saved.dtype}")
-    one_pair = mode is DampingMode.FACTOR or (mode is DampingMode.PI and a.array.ndim == 2)
+    one_pair = mode is DampingMode.FACTOR or (mode is DampingMode.PI and len(shifts) == 1)
     norms = frobenius(values), frobenius(update)
     cosine = float(((values / norms[0]) * (update / norms[1])).sum()) if all(norms) else None
     row = {
@@ -55,6 +91,34 @@ def precondition(
         "update_norm": norms[1],
         "cosine": None if cosine is None else min(cosine, 1.0),
     }
-    parameters = {"damping": damping, "damping_mode": mode}
-    result = Result("precondition", COLUMNS, parameters, [row], described(snapshots), heading)
+    parameters: Row = {**as_parameters(damping), "damping_mode": mode}
+    parameters |= {"curvature": "ekfac"} if corrected else {}
+    result = Result("precondition", COLUMNS, parameters, [row], remarks, heading)
     return writer.save(result, {"result": saved})
+
+
+def _given(of_a: Snapshot, of_g: Snapshot) -> Block:
+    """The layer of two arrays that were named one by one."""
+    for snapshot in (of_a, of_g):
+        if any(block.derived for block in snapshot.blocks) and snapshot.named:
+            raise InvalidParameterError(
+                f"{snapshot.source} is derived from a factor, and is none. Give its whole layer, "
+                f"with {option('curvature', 'ekfac')} for EK-FAC."
+            )
+    library = next((block.library for block in of_a.blocks), None)
+    return Block(of_a.source, (Part(of_a.single(), "A"), Part(of_g.single(), "G")), library)
+
+
+def _operands(layer: Block, curvature: Curvature, damping: float) -> list[LazyArray]:
+    held = {str(part.side): part.covariance for part in layer.parts}
+    if curvature is Curvature.EKFAC:
+        held = {f"Q{part.side}": part.eigenvectors for part in layer.parts}
+        held["corrected_eigenvalues"] = layer.corrected
+        if problem := scale_problem(layer, damping):
+            raise SourceError(problem)
+    if lacking := [name for name, entry in held.items() if not entry]:
+        raise SourceError(
+            f"{layer.name} has no {some(lacking)}, which "
+            f"{option('curvature', str(curvature))} needs."
+        )
+    return [entry.array for entry in held.values() if entry]

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from kfac_cli.choices import DampingMode
+from kfac_cli.commands.curvature import on_relative
 from kfac_cli.commands.output import Output, small_values, widening
 from kfac_cli.commands.rewrite import Rewrite
 from kfac_cli.commands.selection import (
@@ -21,12 +22,14 @@ from kfac_cli.core.algebra import require_shape
 from kfac_cli.core.spectra.damping import split
 from kfac_cli.core.spectra.profile import WEIGHT_ASYMMETRY
 from kfac_cli.core.spectra.regularization import Bounds, regularize
+from kfac_cli.core.spectra.relative import Relative, absolute, as_parameters, worded
 from kfac_cli.core.survey import survey
 from kfac_cli.errors import InvalidParameterError, require_range
 from kfac_cli.limits import require_matrix
 from kfac_cli.model.arrays import Array, is_square
+from kfac_cli.model.blocks import Entry
 from kfac_cli.model.result import Column, Remark, Result, Row, Said, Skipped, troubled
-from kfac_cli.model.snapshot import Entry, Text
+from kfac_cli.model.snapshot import Text
 from kfac_cli.progress import track
 from kfac_cli.spelling import option
 from kfac_cli.text import count, some
@@ -54,14 +57,19 @@ def regularize_source(
         raise InvalidParameterError(f"there is nothing to do. Give at least one of {options}.")
     bounds.validate()
     require_range("damping", damping, 0)
-    parameters = bounds._asdict() | {"damping": damping}
-    with Sources(selection.raw) as opened:
+    parameters = bounds._asdict() | as_parameters(damping)
+    with Sources(selection.raw, selection.config) as opened:
         snapshot = opened.one(text)
         found = find_factors([snapshot], selection, by_layer=False)
-        remarks = described([snapshot]) + found.remarks
+        remarks = described([snapshot]) + found.remarks + on_relative([snapshot], damping)
         if troubled(remarks):
             note = f"nothing was written. {option('exclude')} leaves an unreadable array out."
             return Result("regularize", COLUMNS, parameters, [], [*remarks, Said("note", note)])
+        if not found.factors and found.derived and snapshot.named:
+            raise InvalidParameterError(
+                f"{text} is derived from a factor, and must not be altered as if it were one. "
+                "Regularise the factor."
+            )
         if not found.factors:
             raise selection.nothing_matched([snapshot], FACTOR)
         arrays = [factor.entry.array for factor in found.factors]
@@ -85,16 +93,33 @@ def regularize_source(
             [x.name for x in rewrite.items if x.name not in changed],
             f"{verb}, as not factors or not selected",
         ),
+        (
+            [x.name for x in snapshot.arrays if x in snapshot.applied],
+            "passed over, as derived from the factors",
+        ),
         ([entry.name for entry in snapshot.beside], "passed over, as not the layout's factors"),
     ):
         remarks += [Skipped(text, name, f"it was {why}.") for name in names]
         if names:
             remarks.append(Said("note", f"{count(len(names), 'array')} {why}: {some(names, 3)}."))
+    altered = {row["name"] for row in run.rows if row["relative_change"]}
+    if stale := {
+        x.name: None for f in found.factors if f.entry.name in altered for x in _dependants(f)
+    }:
+        why = "now out of date, since their factors changed. Have the library derive them anew."
+        remarks.append(Said("warning", f"{some(stale)}: {why}"))
     if run.unfit:
         why = f"still not positive definite. Raise {option('damping')}."
         remarks.append(Said("warning", f"{some(run.unfit)}: {why}"))
     remarks += widening((selection.precision or a.dtype, output.result_type([a])) for a in arrays)
     return replace(result, rows=run.rows, values=run.shown, remarks=[*result.remarks, *remarks])
+
+
+def _dependants(factor: Factor) -> list[Entry]:
+    own = [
+        x for part in factor.block.parts if part.covariance is factor.entry for x in part.derived
+    ]
+    return own + ([factor.block.corrected] if factor.block.corrected else [])
 
 
 def _on_mode(found: Found, mode: DampingMode | None) -> list[Remark]:
@@ -111,17 +136,21 @@ def _on_mode(found: Found, mode: DampingMode | None) -> list[Remark]:
 
 def _shifts(found: Found, damping: float | None, mode: DampingMode | None) -> dict[Factor, float]:
     """What is added to each factor's diagonal."""
-    shifts = dict.fromkeys(found.factors, damping or 0.0)
+
+    def mean(factor: Factor) -> float:
+        return (survey(factor.entry.array).trace or 0.0) / factor.entry.array.shape[0]
+
+    relative = isinstance(damping, Relative)
+    shifts = {f: absolute(damping or 0.0, mean(f) if relative else 0.0) for f in found.factors}
     if damping and mode is DampingMode.PI:
         for _, a, g in found.layers:
-            means = [(survey(x).trace or 0.0) / x.shape[0] for x in (a.entry.array, g.entry.array)]
-            shifts[a], shifts[g], _ = split(damping, mode, *means)
+            shifts[a], shifts[g], _ = split(damping, mode, mean(a), mean(g))
     return shifts
 
 
 def _steps(bounds: Bounds, damping: float | None, mode: DampingMode | None) -> str:
     steps = ["symmetrise"] + (
-        [] if damping is None else [f"add damping {damping:g} in {mode} mode"]
+        [] if damping is None else [f"add damping {worded(damping)} in {mode} mode"]
     )
     words = "eigenvalues >=", "eigenvalues <=", "condition <="
     if limits := [f"{w} {v:g}" for w, v in zip(words, bounds, strict=True) if v is not None]:

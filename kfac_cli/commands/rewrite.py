@@ -10,8 +10,9 @@ from kfac_cli.commands.selection import (
 from kfac_cli.errors import SourceError
 from kfac_cli.formats.address import STDIN
 from kfac_cli.model.arrays import Array
+from kfac_cli.model.blocks import Entry
 from kfac_cli.model.result import Result, Said
-from kfac_cli.model.snapshot import Entry, Snapshot, Text
+from kfac_cli.model.snapshot import Snapshot, Text
 from kfac_cli.spelling import option
 from kfac_cli.text import natural, some
 
@@ -27,7 +28,10 @@ class Rewrite:
         to, address = self.destination, snapshot.address
         texts = [text for text in snapshot.texts if not text.beside]
         carried = [x for x in texts if to and to.kind in ("hdf5", "npz") and x.content.fetch]
-        self.items: list[Entry | Text] = [*snapshot.arrays, *carried]
+        self.items: list[Entry | Text] = [
+            *(x for x in snapshot.arrays if x not in snapshot.applied),
+            *carried,
+        ]
         self.items.sort(key=lambda item: natural(item.name))
         lost = [text.name for text in texts if text not in carried]
         for problem in (problem for problem in snapshot.problems if not problem.beside):

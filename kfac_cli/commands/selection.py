@@ -4,14 +4,15 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kfac_cli.commands.sources import passed_over
 from kfac_cli.errors import NothingFoundError, SourceError
 from kfac_cli.limits import MAX_ARRAYS
 from kfac_cli.model.arrays import is_square
+from kfac_cli.model.blocks import Block, Entry, Part
 from kfac_cli.model.result import Remark, Said, Skipped, troubled
-from kfac_cli.model.snapshot import Block, Entry, Problem, Snapshot, Text
+from kfac_cli.model.snapshot import Problem, Snapshot, Text
 from kfac_cli.model.store import Stray
 from kfac_cli.spelling import option
 from kfac_cli.text import dims, matches, natural, some
@@ -24,27 +25,30 @@ class Selection(NamedTuple):
     exclude: Sequence[str] = ()
     raw: bool = False
     precision: str | None = None
+    config: Any = None  # for the layouts that it declares
 
-    def covers(self, item: Entry | Problem | Text | Stray, *aliases: str) -> bool:
+    def covers(self, item: Entry | Problem | Text | Stray | Block, *aliases: str) -> bool:
         """Is it selected by any of its names? So is a broken file that such an array may lie in."""
         if not (self.select or self.exclude):
             return True
-        names = item.name, item.alias or item.name, *aliases
-        chosen = not self.select or matches(self.select, names)
+        names = item.name, getattr(item, "alias", "") or item.name, *aliases
+        layer = getattr(item, "layer", None)
+        chosen = not self.select or matches(self.select, names, layer)
         if isinstance(item, Problem) and item.container and not chosen:
             starts = [re.split(r"[*?[]", glob.lstrip("/"))[0] for glob in self.select]
             inside = [f"{name}/" for name in names]
             chosen = any(s.startswith(n) or n.startswith(s) for s in starts for n in inside)
-        return chosen and not matches(self.exclude, names)
+        return chosen and not matches(self.exclude, names, layer)
 
     def nothing_matched(self, snapshots: Sequence[Snapshot], what: str) -> NothingFoundError:
         globs = [option(key, glob) for key in ("select", "exclude") for glob in getattr(self, key)]
         where, first = some(snapshot.source for snapshot in snapshots), snapshots[0]
         problem = f"no {what} in {where} matched {' '.join(globs)}" if globs else ""
         detail = f"It holds {first.listing()}."
-        if first.libraries and not first.subjects:
+        if first.libraries and set(first.subjects) <= first.applied:
             name, action = first.libraries[0][:2]
             detail = f"It is a {name} dump: {action}. {option('raw', True)} shows what is stored."
+            detail += " `kfac check` judges what it applies." * bool(first.applied)
         return NothingFoundError(f"{problem or f'found no {what} in {where}'}. {detail}")
 
 
@@ -67,6 +71,7 @@ class Found(NamedTuple):
     layers: list[Pair]
     halves: list[Factor]  # selected factors whose partner is not
     remarks: list[Remark]  # the errors of selected factors that cannot be read
+    derived: dict[Entry, Block]  # the selected derived arrays
 
     def warn_of_halves(self, damps_layers: Callable[[Factor], bool]) -> list[Remark]:
         names = [factor.entry.name for factor in self.halves if damps_layers(factor)]
@@ -76,19 +81,22 @@ class Found(NamedTuple):
 
 def find_factors(snapshots: Sequence[Snapshot], selection: Selection, by_layer: bool) -> Found:
     """The selected factors and layers. With `by_layer`, a glob may also match a layer's name."""
-    found = Found([], [], [], [])
+    found = Found([], [], [], [], {})
     for snapshot in snapshots:
         found.remarks.extend(
             Said("error", p.message) for p in _lost(snapshot) if selection.covers(p)
         )
     for block in _joined(snapshots):
-        if vast := [e for e in block.entries if e.array.shape[:-2] > (MAX_ARRAYS,)]:
+        if vast := [e for e in block.covariances if e.array.shape[:-2] > (MAX_ARRAYS,)]:
             why = f"a stack of {dims(vast[0].array.shape)} is past the limit of {MAX_ARRAYS:,}."
             for e in filter(selection.covers, block.entries):
                 found.remarks.extend(
                     [Said("error", f"{e.array.label}: {why}"), Skipped(*e.key, why)]
                 )
             continue
+        for entry in block.derived:
+            if selection.covers(entry, *[block.name] * (by_layer and block.is_layer)):
+                found.derived[entry] = block
         for member in block.members():
             names = (block.name, member.name) if len(member.sides) == 2 else ()
             kept = [
@@ -109,6 +117,7 @@ def find_factors(snapshots: Sequence[Snapshot], selection: Selection, by_layer: 
 
 def require_factors(snapshots: Sequence[Snapshot], selection: Selection, by_layer: bool) -> Found:
     """As `find_factors`, with a note on what is passed over, and an error if nothing is left."""
+    snapshots = [_as_matrix(snapshot) for snapshot in snapshots]
     found, lone = find_factors(snapshots, selection, by_layer), defaultdict[str, list[str]](list)
     paired = {side.entry for pair in found.layers for side in (pair.a, pair.g)}
     for entry in (f.entry for f in found.factors if by_layer and f.entry not in paired):
@@ -119,7 +128,8 @@ def require_factors(snapshots: Sequence[Snapshot], selection: Selection, by_laye
         names = sorted((item.name for item in rest if selection.covers(item)), key=natural)
         found.remarks.extend(passed_over(s.source, names, "not factors"))
         found.remarks.extend(passed_over(s.source, lone[s.source], "factors with no partner"))
-    if snapshots and not (found.layers if by_layer else found.factors):
+    corrected = by_layer and any(b.corrected in found.derived for b in found.derived.values())
+    if snapshots and not (found.layers or corrected if by_layer else found.factors):
         if not troubled(found.remarks):
             found.remarks.append(
                 selection.nothing_matched(snapshots, LAYER if by_layer else FACTOR)
@@ -130,16 +140,27 @@ def require_factors(snapshots: Sequence[Snapshot], selection: Selection, by_laye
         Selection().nothing_matched([s], FACTOR)
         for s in snapshots
         if not (
-            any(b.covariances for b in s.blocks) or _lost(s) or (s.named and not s.address.name)
+            any(b.covariances or (by_layer and b.corrected) for b in s.blocks)
+            or _lost(s)
+            or (s.named and not s.address.name)
         )
     )
     return found
 
 
+def _as_matrix(snapshot: Snapshot) -> Snapshot:
+    """A derived array that is named directly can be measured, as any matrix can."""
+    derived = [entry for block in snapshot.blocks if snapshot.named for entry in block.derived]
+    if not derived or not (derived[0].array.ndim == 2 or is_square(derived[0].array.shape)):
+        return snapshot
+    return replace(snapshot, blocks=(Block(derived[0].name, (Part(derived[0]),)),))
+
+
 def only_layer(snapshot: Snapshot) -> Block:
     """The one layer that `snapshot` must hold."""
     layers = sorted(
-        (b for b in snapshot.blocks if len(b.sides) == 2), key=lambda b: natural(b.name)
+        (b for b in snapshot.blocks if len(b.sides) == 2 or (b.is_layer and b.corrected)),
+        key=lambda b: natural(b.name),
     )
     if len(layers) > 1:
         raise SourceError(
@@ -165,7 +186,7 @@ def _joined(snapshots: Sequence[Snapshot]) -> Iterator[Block]:
     """Every block. Two halves of a layer that lie in different sources are made one."""
     waiting: dict[tuple[Hashable, ...], Block] = {}
     for block in (block for snapshot in snapshots for block in snapshot.blocks):
-        if len(block.sides) != 1:
+        if len(block.sides) != 1 or block.derived:
             yield block
             continue
         ((side, entry),) = block.sides.items()

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Container, Iterator, Sequence
 
 from kfac_cli.commands.selection import Selection
+from kfac_cli.model.blocks import Entry
 from kfac_cli.model.result import Remark, Said, Skipped
-from kfac_cli.model.snapshot import Entry, Snapshot
+from kfac_cli.model.snapshot import Snapshot
 
 
 def left_out(

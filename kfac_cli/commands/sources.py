@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain
+from pathlib import Path
 from typing import Any, TypeVar
 
 from kfac_cli import layouts
@@ -14,22 +15,32 @@ from kfac_cli.formats.opening import open_store
 from kfac_cli.model.result import Recognised, Remark, Said, Skipped
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.store import Address, Handles
+from kfac_cli.spelling import option
 from kfac_cli.text import count, some
 
 T = TypeVar("T")
 # An address, an array, a mapping or list of arrays, or an object with `state_dict()`.
 Source = Any
+FilePath = str | os.PathLike[str]
+# Of an optimiser's parameters: the names themselves, or a file with one on each line.
+Names = FilePath | Sequence[str] | None
 
 
 class Sources(ExitStack):
-    def __init__(self, raw: bool = False) -> None:
+    def __init__(self, raw: bool = False, config: Any = None, names: Names = None) -> None:
+        """`config` is a Config or its path, and `names` a list or the path of one."""
         super().__init__()
+        if config is not None:
+            from kfac_cli.rules.config import load_config
+
+            config = load_config(config)
+        self.reading = layouts.Reading(raw, config.layouts if config else (), _names(names))
         # The Stores share one pool, which bounds the open files however many a glob matches.
-        self.raw, self.handles = raw, self.enter_context(Handles())
+        self.handles = self.enter_context(Handles())
         self.labels = Counter[str]()
 
     def at(self, address: Address) -> Snapshot:
-        return layouts.snapshot(self.enter_context(open_store(address, self.handles)), self.raw)
+        return layouts.snapshot(self.enter_context(open_store(address, self.handles)), self.reading)
 
     def one(self, source: Source, label: str = "") -> Snapshot:
         """A source that must be one file, folder or object. An object goes by `label`."""
@@ -39,7 +50,7 @@ class Sources(ExitStack):
             self.labels[label := label or type(source).__name__] += 1
             label = f"<{label} {self.labels[label]}>" if self.labels[label] > 1 else f"<{label}>"
             store = self.enter_context(open_object(source, label, self.handles))
-            return layouts.snapshot(store, self.raw)
+            return layouts.snapshot(store, self.reading)
         addresses = resolve(os.fspath(source))
         if len(addresses) > 1:
             raise SourceError(
@@ -71,6 +82,19 @@ class Sources(ExitStack):
                 snapshots += [] if address.text in seen else attempt(self.at, address)
                 seen.add(address.text)
         return snapshots, [*failures, *described(snapshots)]
+
+
+def _names(given: Any) -> list[str] | None:
+    if not _is_address(given):
+        return None if given is None else [str(name) for name in given]
+    try:
+        lines = Path(given).read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, UnicodeDecodeError) as error:
+        why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise InvalidParameterError(
+            f"cannot read {option('names', os.fspath(given))}: {why}."
+        ) from error
+    return [line.strip() for line in lines if line.strip()]
 
 
 def spread(sources: Iterable[Source]) -> Iterator[Source]:

@@ -9,24 +9,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kfac_cli.choices import DampingMode, optional
+from kfac_cli.choices import Curvature, DampingMode, optional
+from kfac_cli.commands.curvature import require_compatible
 from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.measuring import (
+    Subjects,
+    layer_heading,
     measure_layers,
-    measuring,
-    not_measured,
     run_each,
-    stated_modes,
+    subjects,
 )
 from kfac_cli.commands.output import Output, Writer
 from kfac_cli.commands.selection import (
     Found,
     Selection,
-    require_factors,
 )
-from kfac_cli.commands.sources import Source, Sources
+from kfac_cli.commands.sources import FilePath, Names, Source, Sources
 from kfac_cli.core.precision import narrow, result_type
 from kfac_cli.core.spectra import summary as core
+from kfac_cli.core.spectra.relative import as_parameters, either
 from kfac_cli.errors import InvalidParameterError
 from kfac_cli.formats.writing import atomic, picture
 from kfac_cli.formats.writing.destination import require_writable, writing
@@ -47,6 +48,7 @@ COLUMNS = (
     Column("below_damping", "below damping"),
     Column("logdet", "logdet"),
     Column("status"),
+    Column("layer", "layer"),
 )
 BINS = 36
 
@@ -65,7 +67,9 @@ Spectra = tuple[dict[Key, Row], dict[Key, _Spectrum], list[Remark]]
 def spectrum(
     *sources: Source,
     damping: float | None = None,
+    relative_damping: float | None = None,
     damping_mode: str | None = None,
+    curvature: str | None = None,
     layers: bool = False,
     plot: str | None = None,
     output: str | None = None,
@@ -75,46 +79,48 @@ def spectrum(
     exclude: Sequence[str] = (),
     raw: bool = False,
     precision: str | None = None,
+    config: FilePath | None = None,
+    names: Names = None,
     jobs: int | None = None,
     scheduler: str | None = None,
 ) -> Result:
     """The rank, log-determinant and so on, from all the eigenvalues of each factor or layer."""
     mode, workers = optional(DampingMode, "damping_mode", damping_mode), Workers(jobs, scheduler)
-    parameters: Row = {"damping": damping, "layers": layers, "precision": precision}
+    kind, damping = optional(Curvature, "curvature", curvature), either(damping, relative_damping)
+    require_compatible(kind, mode)
+    parameters: Row = {**as_parameters(damping), "layers": layers, "precision": precision}
     heading = [
-        f"eigenvalues of {'G (x) A' if layers else 'M'}; rank counts those above the noise floor"
+        f"eigenvalues of {'each layer' if layers else 'M'}; rank counts those above the noise floor"
     ]
     if plot is not None:
         picture.require_format(plot)
         require_writable(plot, force)
-    with Sources(raw) as opened:
+    with Sources(raw, config, names) as opened:
         snapshots, remarks = opened.many(sources)
         selection = Selection(select, exclude, raw, precision)
-        found = require_factors(snapshots, selection, layers)
-        remarks += found.remarks + not_measured(snapshots, selection, found, layers)
-        keys = [(pair.a.entry.source, pair.name) for pair in found.layers]
-        keys = keys if layers else [factor.entry.key for factor in found.factors]
+        todo = subjects(snapshots, selection, layers, kind, damping)
+        keys = [(pair.a.entry.source, pair.name) for pair in todo.found.layers]
+        keys += [(entry.source, name) for entry, (name, _) in todo.singles.items()]
         # Sources that use the same name are told apart by their place on the command line.
         clash = max(Counter(name for _, name in keys).values(), default=0) > 1
         places = {s.source: str(i) if clash else "" for i, s in enumerate(snapshots)}
-        names = {key: join(places[key[0]], key[1]) for key in keys}
+        saved_as = {key: join(places[key[0]], key[1]) for key in keys}
         saving = Output(output, force, dtype)
         writer = (
-            Writer(saving, [*names.values()], snapshots) if output is not None and keys else None
+            Writer(saving, [*saved_as.values()], snapshots) if output is not None and keys else None
         )
-        if layers:
-            rows, spectra, errors = _of_layers(found, damping, mode, precision, workers)
-            modes = [mode or pair.a.block.mode for pair in found.layers]
-            parameters["damping_mode"], lines = stated_modes(modes, damping)
-            heading += lines
-        else:
-            rows, spectra, errors = _of_factors(found, damping, precision, workers)
+        rows, spectra, errors = _of_layers(todo.found, damping, mode, precision, workers)
+        more = _of_singles(todo, damping, precision, workers)
+    rows, spectra, errors = rows | more[0], spectra | more[1], todo.remarks + errors + more[2]
+    if layers:
+        stated, lines = layer_heading(todo, damping, mode)
+        parameters, heading = parameters | stated, heading + lines
     remarks += [*errors, *_remarks(rows)]
-    curves = [x.curve._replace(name=names[key]) for key, x in spectra.items()]
-    lacking = some(name for key, name in names.items() if key not in spectra)
+    curves = [x.curve._replace(name=saved_as[key]) for key, x in spectra.items()]
+    lacking = some(name for key, name in saved_as.items() if key not in spectra)
     if plot is not None and spectra:
         with writing(plot), atomic.replacing(os.path.realpath(plot)) as stream:
-            picture.draw(stream, plot, curves, damping)
+            picture.draw(stream, plot, curves, as_parameters(damping)["damping"])
         remarks.append(Said("note", f"wrote {plot}."))
     if writer and lacking:
         why = (
@@ -128,7 +134,8 @@ def spectrum(
     result = Result("spectrum", COLUMNS, parameters, table, remarks, heading)
     if writer and not lacking:
         saved = (
-            (names[k], narrow(x.eigenvalues(), dtype or x.dtype, k[1])) for k, x in spectra.items()
+            (saved_as[k], narrow(x.eigenvalues(), dtype or x.dtype, k[1]))
+            for k, x in spectra.items()
         )
         result = writer.stream(result, saved)
     return replace(result, histograms=_histograms(curves)).delivered()
@@ -148,7 +155,8 @@ def _of_layers(
     for pair, layer, used in measured:
         key, (a, g) = (pair.a.entry.source, pair.name), (side.eigenvalues for side in layer)
         size = layer.a.profile.size * layer.g.profile.size
-        row = {"size": size, "status": layer.damped(layer.shifts(damping or 0.0, used)).status}
+        row: Row = {"size": size, "status": layer.damped(layer.shifts(damping or 0.0, used)).status}
+        row["layer"] = pair.a.block.layer
         rows[key] = row | core.summarise_layer(layer, damping, used)._asdict()
         if a is not None and g is not None:
             curve = picture.Curve(pair.name, core.layer_sketch(layer), size, layer.floor)
@@ -157,19 +165,22 @@ def _of_layers(
     return rows, spectra, errors
 
 
-def _of_factors(
-    found: Found, damping: float | None, precision: str | None, workers: Workers
+def _of_singles(
+    todo: Subjects, damping: float | None, precision: str | None, workers: Workers
 ) -> Spectra:
-    jobs = {
-        f.entry: measuring(f.entry, 0, precision=precision, complete=True) for f in found.factors
-    }
-    (each, errors), rows, spectra = run_each(jobs, workers), {}, {}
+    (each, errors), rows, spectra = (
+        run_each(todo.jobs(0, precision, complete=True), workers),
+        {},
+        {},
+    )
     for entry, x in each.items():
-        row = {"size": x.profile.size, "status": x.damped(damping or 0.0).status}
-        rows[entry.key] = row | core.summarise(x, damping)._asdict()
+        name, layer = todo.singles[entry]
+        row = {"size": x.profile.size, "status": x.damped(damping or 0.0).status, "layer": layer}
+        rows[entry.source, name] = row | core.summarise(x, damping)._asdict()
         if x.eigenvalues is not None:
-            curve = picture.Curve(entry.name, core.resolved(x), x.profile.size, x.profile.floor)
-            spectra[entry.key] = _Spectrum(
+            shown = core.resolved(x, core.SKETCH**2)
+            curve = picture.Curve(name, shown, x.profile.size, x.profile.floor)
+            spectra[entry.source, name] = _Spectrum(
                 result_type([x.profile.dtype]), curve, x.eigenvalues.copy
             )
     return rows, spectra, errors

@@ -1,16 +1,20 @@
 """How a layout takes arrays from the tree."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Protocol
 
-from kfac_cli.model.arrays import LazyArray
-from kfac_cli.model.snapshot import Block, Entry, Library, Part, Problem
+from kfac_cli.layouts.models import Model, models_near
+from kfac_cli.model.arrays import LazyArray, is_square
+from kfac_cli.model.blocks import Block, Entry, Library, Part
+from kfac_cli.model.snapshot import Problem
 from kfac_cli.model.tree import Content, Node, Unreadable
 from kfac_cli.model.views import Divided
 from kfac_cli.spelling import option
 from kfac_cli.text import dims, join
 
+CORRECTED = "corrected_eigenvalues"
 RAW = f"{option('raw', True)} shows the arrays as stored."
 
 
@@ -23,7 +27,19 @@ class Claim:
     scope: Node  # whatever else lies under this is only kept beside the curvature
     home: Node  # the names that the layout makes up start with this node's path
     taken: set[Node | str]  # what any claim has taken or named, as one may lie inside another
+    names: Sequence[str] | None = None  # of the parameters, if the user gave them
     problems: list[Problem] = field(default_factory=list)
+    owners: dict[Node, str] = field(default_factory=dict)  # the layer that each node belongs to
+    parameters: int = 0  # how many its optimiser has
+
+    @cached_property
+    def models(self) -> list[Model]:
+        return models_near(self.root, self.scope)
+
+    def named(self, count: int) -> Sequence[str] | None:
+        """The user's names, if they are for `count` parameters."""
+        self.parameters = count
+        return self.names if self.names and len(self.names) == count else None
 
     def name(self, name: str) -> str:
         return join(self.home.path, name)
@@ -59,9 +75,19 @@ class Claim:
             array = Unreadable(f"it must be a square matrix, but is {dims(array.shape)}. {RAW}")
         return self.take(*nodes, name=name, array=array)
 
-    def layer(self, module: str, a: Entry | None, g: Entry | None) -> Block:
-        """A K-FAC layer, G (x) A."""
-        return Block(self.name(module), (Part(a, "A"), Part(g, "G")))
+    def matrices(self, node: Node) -> Entry | None:
+        """As `square`, where a stack will do."""
+        stack = isinstance(node.content, LazyArray) and is_square(node.content.shape)
+        return self.take(node) if stack else self.square(node)
+
+    def layer(
+        self, module: str, a: Entry | Part | None, g: Entry | Part | None, **more: Any
+    ) -> Block:
+        """A K-FAC layer, G (x) A. `more` are further fields of its Block."""
+        a, g = (x if isinstance(x, Part) else Part(x) for x in (a, g))
+        parts = replace(a, side="A"), replace(g, side="G")
+        more.setdefault("layer", module or None)
+        return Block(self.name(module), parts, **more)
 
 
 class Layout(Protocol):
@@ -87,3 +113,26 @@ def per_sample(total: Node | Content, count: Node, place: str = "") -> Content |
             f"its count in {place} is no positive number, so no samples were recorded."
         )
     return Divided(sums, number)
+
+
+def with_absences(blocks: list[Block]) -> list[Block]:
+    """Marks the layers that lack a basis or corrected eigenvalues where others have theirs."""
+
+    def roles(block: Block) -> dict[str, bool]:
+        bases = {f"Q{part.side}": bool(part.eigenvectors) for part in block.parts}
+        return bases | {CORRECTED: bool(block.corrected)}
+
+    usual = {role for block in blocks for role, held in roles(block).items() if held}
+    return [
+        replace(
+            b,
+            absent=tuple(
+                join(b.name, r) for r, held in roles(b).items() if r in usual and not held
+            ),
+        )
+        for b in blocks
+    ]
+
+
+def whole_number(node: Node) -> int | None:
+    return None if (number := node.number) is None or number < 0 else int(number)

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 
 from kfac_cli.choices import DampingMode
-from kfac_cli.layouts.claim import Claim
-from kfac_cli.model.snapshot import Block, Library
+from kfac_cli.layouts.claim import Claim, whole_number
+from kfac_cli.layouts.models import weight_named
+from kfac_cli.layouts.optimiser import settings
+from kfac_cli.model.blocks import Block, Library
 from kfac_cli.model.tree import Node
+from kfac_cli.model.upkeep import Upkeep
 from kfac_cli.text import join, some
 
 # One of these tells the layout from someone's own dict of layers. Any but `steps` may be absent,
@@ -18,12 +21,22 @@ def find(tree: Node) -> Iterator[Node]:
 
 
 def read(claim: Claim) -> tuple[Library, list[Block]]:
-    layers, blocks, unset = claim.root["layers"], [], list[str]()
-    for node in layers.holding("A", "G"):
-        module = layers.path_to(node)
+    root, blocks, unset = claim.root, [], list[str]()
+    # Its averages start from the identity, and it saves nothing that it derives.
+    upkeep = Upkeep(True, whole_number(root["steps"]), decay=root["factor_decay"].number)
+    for node in root["layers"].holding("A", "G"):
+        module = root["layers"].path_to(node)
         a, g = (claim.square(node[side], name=join(module, side)) for side in "AG")
-        blocks.append(claim.layer(module, a, g))
-        unset += [join(module, side) for side in "AG" if node[side] and not node[side].content]
+        absent = [join(module, side) for side in "AG" if node[side] and not node[side].content]
+        weight = weight_named(claim.models, f"{module}.weight")
+        claim.owners |= {weight: module} if weight else {}
+        facts = {
+            "upkeep": upkeep,
+            "settings": settings(root),
+            "parameter": weight.path if weight else "",
+        }
+        blocks.append(claim.layer(module, a, g, absent=tuple(map(claim.name, absent)), **facts))
+        unset += absent
     damping, action = claim.root["damping"].number, "factors as stored"
     damping = damping if damping is not None and damping >= 0 else None
     if damping is not None:

@@ -1,17 +1,20 @@
-"""kronfluence: a folder of safetensors files with sums by module, and their counts."""
+"""kronfluence: a folder of safetensors files by module, with the counts of its sums."""
 
 import re
 from collections.abc import Iterator
 
 from kfac_cli.choices import DampingMode
-from kfac_cli.layouts.claim import RAW, Claim, per_sample
-from kfac_cli.model.snapshot import Block, Entry, Library
+from kfac_cli.layouts.claim import CORRECTED, RAW, Claim, per_sample, with_absences
+from kfac_cli.model.blocks import Block, Entry, Library, Part
 from kfac_cli.model.tree import MEMORY, Node, Unreadable
 from kfac_cli.text import join
 
 LIBRARY = Library("kronfluence", "each sum divided by its count", DampingMode.EXACT)
 SIDES = {"A": "activation", "G": "gradient"}
-MARKERS = r"(num_)?(activation|gradient)_(covariance|eigenvectors)(_processed)?(_data_partition.*)?"
+MARKERS = (
+    r"(num_)?(activation|gradient)_(covariance|eigenvectors)(_processed)?(_data_partition.*)?"
+    r"|lambda_matrix"
+)
 MISSING = (
     "the file is missing. Restore it; if the run was partitioned, let kronfluence aggregate the "
     f"partitions. {RAW}"
@@ -20,7 +23,7 @@ MISSING = (
 
 def find(tree: Node) -> Iterator[Node]:
     if tree.file and tree.file.kind == MEMORY:  # what its `load_*` methods return
-        return tree.holding("num_activation_covariance_processed")
+        return tree.holding("num_activation_covariance_processed", "num_lambda_processed")
     files = (node for node in tree.walk() if node.file and node.file.kind == ".safetensors")
     return iter({file.parent: None for file in files if re.fullmatch(MARKERS, file.key)})
 
@@ -44,7 +47,35 @@ def read(claim: Claim) -> tuple[Library, list[Block]]:
             sums[module], counts[module], sums, name=join(module, side), array=array
         )
 
-    files = (claim.root[f"{side}_covariance"] for side in SIDES.values())
+    def part(module: str, side: str) -> Part:
+        vectors, values = (root[f"{SIDES[side]}_eigen{x}"][module] for x in ("vectors", "values"))
+        return Part(
+            factor(module, side) if has_sums else None,
+            eigenvectors=claim.square(vectors, name=join(module, f"Q{side}")) if module else None,
+            eigenvalues=claim.take(values, name=join(module, f"eigenvalues_{side}"))
+            if module
+            else None,
+        )
+
+    def corrected(module: str) -> Entry | None:
+        total, count = (
+            root["lambda_matrix"][module],
+            examples if examples.content else examples[module],
+        )
+        array = per_sample(total, count, f"{examples.path}.safetensors") if examples else None
+        return (
+            claim.take(total, count, name=join(module, CORRECTED), array=array) if module else None
+        )
+
+    root, examples = claim.root, claim.root["num_lambda_processed"]
+    applied = [root["lambda_matrix"], *(root[f"{side}_eigenvectors"] for side in SIDES.values())]
+    # Scores need no covariances, so people delete them. One alone is a loss.
+    sums = [root[f"{side}_covariance"] for side in SIDES.values()]
+    has_sums = any(sums) or not any(file.children for file in applied)
     # With no readable file there is no module to name, and the error goes under A and G.
-    modules = {module for file in files for module in file.leaves() if module} or {""}
-    return LIBRARY, [claim.layer(m, factor(m, "A"), factor(m, "G")) for m in modules]
+    modules = {m for file in (sums if has_sums else applied) for m in file.leaves() if m} or {""}
+    blocks = [
+        claim.layer(m, part(m, "A"), part(m, "G"), corrected=corrected(m), unscaled=not examples)
+        for m in modules
+    ]
+    return LIBRARY, with_absences(blocks)

@@ -1,14 +1,13 @@
 """Laplace: a state dict whose `H` lists `[G, A]` for a weight and `[G]` for a bias."""
 
+import math
 from collections.abc import Iterator
 
 from kfac_cli.choices import DampingMode
 from kfac_cli.layouts.claim import Claim
-from kfac_cli.model.snapshot import Block, Library
+from kfac_cli.model.arrays import LazyArray
+from kfac_cli.model.blocks import Block, Library, Part
 from kfac_cli.model.tree import Node
-
-# The prior precision is added to the product's eigenvalues, which is exact damping.
-LIBRARY = Library("Laplace", "factors as stored, named by their place in H", DampingMode.EXACT)
 
 
 def find(tree: Node) -> Iterator[Node]:
@@ -19,11 +18,30 @@ def find(tree: Node) -> Iterator[Node]:
 
 
 def read(claim: Claim) -> tuple[Library, list[Block]]:
-    blocks = []
-    for item in _items(claim.root):
-        g, a = (claim.square(item[i], name=f"{item.key}/{side}") for i, side in enumerate("GA"))
-        blocks.append(claim.layer(item.key, a, g))
-    return LIBRARY, blocks
+    root, blocks, action = claim.root, [], "factors as stored, named by their place in H"
+    items, noise, heat = _items(root), root["sigma_noise"].number, root["temperature"].number
+    priors, names = _priors(root["prior_precision"], len(items)), claim.named(len(items))
+    for i, item in enumerate(items):
+        g, a = (claim.square(item[k], name=f"{item.key}/{side}") for k, side in enumerate("GA"))
+        parts = (Part(x, damping=priors[i] if priors else None) for x in (a, g))
+        blocks.append(claim.layer(item.key, *parts, layer=names[i] if names else None))
+    divisor = (noise or 1.0) ** 2 * abs(heat or 1.0)
+    if priors:
+        prior = f"{priors[0]:g}" if len(set(priors)) == 1 else "for each entry of H"
+        action += (
+            f"; it inverts H{f' / {divisor:.4g}' * (divisor != 1)} + a prior precision ({prior})"
+        )
+    # The prior precision is added to the product's eigenvalues, which is exact damping.
+    return Library("Laplace", action, DampingMode.EXACT, scale=1 / divisor), blocks
+
+
+def _priors(node: Node, count: int) -> list[float]:
+    """One for each entry of H, or none."""
+    values = [node.number] * count
+    if isinstance(node.content, LazyArray) and node.content.shape == (count,):
+        values = node.content.read().tolist()
+    usable = [x for x in values if x is not None and 0 <= x < math.inf]
+    return usable if len(usable) == count else []
 
 
 def _items(root: Node) -> list[Node]:

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from kfac_cli.errors import SourceError
-from kfac_cli.model.snapshot import Entry, Problem, Snapshot, Text
+from kfac_cli.model.blocks import Entry
+from kfac_cli.model.snapshot import Problem, Snapshot, Text
 from kfac_cli.text import nearest
 
 
@@ -32,12 +33,17 @@ def _inside(whole: Snapshot) -> Snapshot:
     def kept(item: Entry | Problem | Text) -> bool:
         return within(item.name) or (not by_name and (within(item.stored[0]) or within(item.alias)))
 
-    blocks = (block.mapped(lambda entry: entry if kept(entry) else None) for block in whole.blocks)
+    def chosen(entry: Entry) -> Entry | None:
+        return entry if (within(entry.name) if entry in whole.applied else kept(entry)) else None
+
+    # A derived array that is asked for by another name than its own comes as it is stored.
+    forms = [x for e in whole.arrays if not within(e.name) for x in e.forms if within(x.name)]
+    blocks = (block.mapped(chosen) for block in whole.blocks)
     part = replace(
         whole,
-        blocks=tuple(block for block in blocks if block.entries),
+        blocks=tuple(block for block in blocks if block.entries or any(map(within, block.absent))),
         others=tuple(filter(kept, whole.others)),
-        beside=tuple(filter(kept, whole.beside)),
+        beside=(*filter(kept, whole.beside), *forms),
         texts=tuple(filter(kept, whole.texts)),
         problems=tuple(filter(kept, whole.problems)),
         attributes={name: get for name, get in whole.attributes.items() if within(name)},

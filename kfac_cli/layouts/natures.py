@@ -3,7 +3,7 @@
 import re
 
 from kfac_cli.model.arrays import LazyArray
-from kfac_cli.model.snapshot import Nature
+from kfac_cli.model.blocks import Nature
 from kfac_cli.model.tree import Node
 
 WEIGHT = re.compile(r"(^|[/._])(weight|kernel|embedding)(_\w+)?$", re.I)

@@ -5,12 +5,21 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from kfac_cli.model.arrays import is_square
-from kfac_cli.model.snapshot import Block, Entry, Nature, Part, Snapshot
+from kfac_cli.model.blocks import Block, Entry, Nature, Part, Side
+from kfac_cli.model.snapshot import Snapshot
+from kfac_cli.model.upkeep import Upkeep
 from kfac_cli.text import stem
 
 ROLE = re.compile(r"(?:(?P<layer>.*)(?P<mark>[/_.]))?(?P<role>[AGag])", re.S)
+DERIVED = re.compile(
+    r"(?:(?P<layer>.*)(?P<mark>[/_.]))?"
+    r"(?:(?P<role>Q|eigenvalues_|inverse_)(?P<side>[AG])|corrected_eigenvalues)",
+    re.S,
+)
+FIELDS = {"Q": "eigenvectors", "eigenvalues_": "eigenvalues", "inverse_": "inverse"}
 # What PyTorch's optimisers keep for each entry of a weight. Being positive, it can look symmetric.
 MOMENTS = re.compile(
     r"(^|/)state/[^/]+/((max_)?exp_avg(_sq)?|exp_inf|square_avg|momentum_buffer|sum)$"
@@ -43,9 +52,13 @@ def _blocks(snapshot: Snapshot, scope: str) -> Iterator[Block]:
     alone = len(snapshot.subjects) == 1
     mixed = any(entry.array.ndim and not is_square(entry.array.shape) for entry in snapshot.others)
     groups = defaultdict[tuple[str, str], dict[str, Entry]](dict)
+    derived = defaultdict[tuple[str, str], dict[tuple[str, str], Entry]](dict)
     for entry in snapshot.others:
         square = is_square(entry.array.shape)
-        if square and (named := ROLE.fullmatch(entry.name)):
+        if (named := DERIVED.fullmatch(entry.name)) and _fits(named["role"], entry):
+            place = FIELDS.get(named["role"], "corrected"), named["side"] or ""
+            derived[named["layer"] or "", named["mark"] or "/"][place] = entry
+        elif square and (named := ROLE.fullmatch(entry.name)):
             groups[named["layer"] or "", named["mark"] or "/"][named["role"]] = entry
         elif (square and (alone or not _is_parameter(entry))) or (
             snapshot.named and entry.array.ndim == 2 and entry.array.size
@@ -56,17 +69,43 @@ def _blocks(snapshot: Snapshot, scope: str) -> Iterator[Block]:
                 yield Block(
                     entry.name, (Part(entry),), presumed=not alone, weight=weight and not alone
                 )
-    for (layer, mark), sides in groups.items():
+    for key, sides in groups.items():
+        layer, mark = key
         for a, g in ("AG", "ag", "Ag", "aG"):
             if {a, g} <= set(sides) and sides[a].array.shape[:-2] == sides[g].array.shape[:-2]:
-                yield Block(layer, (Part(sides.pop(a), "A"), Part(sides.pop(g), "G")))
+                yield _layer(layer, {"A": sides.pop(a), "G": sides.pop(g)}, derived.pop(key, {}))
         for role, entry in sides.items():
             if alone or not _is_parameter(entry):
-                part = Part(entry, "A" if role in "Aa" else "G")
-                yield Block(layer, (part,), presumed=not alone, mate=(scope, layer, mark))
+                held = derived.pop(key, {})
+                block = _layer(layer, {role.upper(): entry}, held)
+                yield replace(block, presumed=not (alone or held), mate=(scope, layer, mark))
+    yield from (_layer(layer, {}, held) for (layer, _), held in derived.items())
+
+
+def _layer(name: str, factors: dict[str, Entry], derived: dict[tuple[str, str], Entry]) -> Block:
+    def part(side: Side) -> Part:
+        held: dict[str, Any] = {role: x for (role, of), x in derived.items() if of == side}
+        return Part(factors.get(side), side, **held, exponent=-1.0)
+
+    # Nothing says what damping an inverse was taken with.
+    facts: dict[str, Any] = {"layer": name or None, "upkeep": Upkeep(epsilon=None)}
+    return Block(name, (part("A"), part("G")), corrected=derived.get(("corrected", "")), **facts)
+
+
+def _fits(role: str | None, entry: Entry) -> bool:
+    """Has it the shape that its name promises?"""
+    array = entry.array
+    if role in ("Q", "inverse_"):
+        return is_square(array.shape)
+    return array.size > 0 and array.ndim - (role is None) in (1, 2)
 
 
 def _is_parameter(entry: Entry) -> bool:
-    """Square, yet no factor: an optimiser's moments, a mask, or a [C, 1, 1] channel scale."""
+    """Square, yet no factor: a known weight, moments, a mask, or a [C, 1, 1] channel scale."""
     scale = entry.array.shape[1:] == (1, 1)
-    return scale or entry.nature is Nature.CONSTANT or bool(MOMENTS.search(entry.name))
+    return (
+        scale
+        or bool(entry.layer)
+        or entry.nature is Nature.CONSTANT
+        or bool(MOMENTS.search(entry.name))
+    )

@@ -118,3 +118,9 @@ def upper_tiles(width: int, tile: int = 128) -> Iterator[tuple[slice, slice]]:
 def is_square(shape: Shape) -> bool:
     """Is this a [d, d] matrix or a [k, d, d] stack, with something in it?"""
     return len(shape) in (2, 3) and shape[-1] == shape[-2] and 0 not in shape
+
+
+def triangle_width(entries: int) -> int | None:
+    """The n for which a triangle of an [n, n] matrix has so many `entries`."""
+    width = (math.isqrt(8 * entries + 1) - 1) // 2
+    return width if width * (width + 1) // 2 == entries else None

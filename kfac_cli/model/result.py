@@ -35,6 +35,17 @@ class Finding:
     advice: str = field(repr=False)
     arrays: tuple[tuple[str, str], ...] = field(repr=False)
     damping: float | None = None
+    layer: str | None = None
+    rank: int | None = None
+
+    @property
+    def title(self) -> str:
+        """Its name, after the one in the user's model where that says more."""
+        return (
+            self.name
+            if not self.layer or self.layer in self.name
+            else f"{self.layer} ({self.name})"
+        )
 
     @property
     def message(self) -> str:

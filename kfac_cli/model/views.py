@@ -49,6 +49,11 @@ class Permuted(View):
         return self.base.read(stored).transpose(self.axes)
 
 
+def transposed(base: LazyArray) -> LazyArray:
+    """`base` with its last two axes swapped."""
+    return Permuted(base, [*range(base.ndim - 2), base.ndim - 1, base.ndim - 2])
+
+
 class Divided(View):
     """`base / divisor`, in float64."""
 

@@ -43,7 +43,7 @@ def junit(result: Result) -> str:
 
 
 def _line(finding: Finding) -> str:
-    return plain(f"{finding.severity} {finding.rule}: {finding.name}: {finding.message}")
+    return plain(f"{finding.severity} {finding.rule}: {finding.title}: {finding.message}")
 
 
 def github(result: Result) -> str:
@@ -51,7 +51,7 @@ def github(result: Result) -> str:
     for finding in result.findings:
         level = "error" if result.strict else finding.severity
         title = _property(f"kfac {finding.rule}: {finding.name}")
-        message = _message(f"{finding.name}: {finding.message}")
+        message = _message(f"{finding.title}: {finding.message}")
         file = _property(result.files.get(finding.source, finding.source))
         lines.append(f"::{level} file={file},title={title}::{message}\n")
     unexplained = result.summary[-1:] if result.gate_failed and not result.findings else []

@@ -22,7 +22,7 @@ def document(result: Result) -> dict[str, Any]:
     findings = [
         {
             key: getattr(f, key)
-            for key in ("rule", "severity", "source", "name", "message", "damping")
+            for key in ("rule", "severity", "source", "name", "message", "damping", "layer", "rank")
         }
         for f in result.findings
     ]

@@ -15,7 +15,7 @@ def write_findings(page: Page, result: Result) -> None:
     several = len({row["source"] for row in result.rows}) > 1
 
     def name(finding: Finding) -> str:
-        return f"{finding.source}:{finding.name}" if several else finding.name
+        return f"{finding.source}:{finding.title}" if several else finding.title
 
     for (severity, rule, advice), findings in groups.items():
         page.line()

@@ -56,6 +56,8 @@ def write_table(result: Result, stream: TextIO, show_skipped: bool = False) -> N
 def _write_rows(page: Page, result: Result) -> None:
     columns = [c for c in result.columns if c.title and c.key != "source"]
     columns = [c for c in columns if any(row[c.key] is not None for row in result.rows)]
+    if all((row.get("layer") or "") in row.get("name", "") for row in result.rows):
+        columns = [c for c in columns if c.key != "layer"]
     sections = [list(g) for _, g in itertools.groupby(result.rows, lambda row: row.get("source"))]
     # One table serves many files that each hold one array.
     if len(sections) > 1 and len(sections) == len(result.rows):

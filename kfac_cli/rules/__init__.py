@@ -4,16 +4,31 @@ from collections.abc import Sequence
 
 from kfac_cli.model.result import Finding
 from kfac_cli.rules.cases import Case, FactorCase, Rule
-from kfac_cli.rules.curvature import Flat, Indefinite, MaxCondition, NotInvertible, Singular
-from kfac_cli.rules.values import Asymmetric, LowPrecision, NonFinite, Zero
+from kfac_cli.rules.curvature import (
+    DampingInNoise,
+    Flat,
+    Indefinite,
+    MaxCondition,
+    NotInvertible,
+    Singular,
+)
+from kfac_cli.rules.derived import NotOrthogonal, WrongBasis, WrongEigenvalues, WrongInverse
+from kfac_cli.rules.values import Asymmetric, LowPrecision, Missing, NonFinite, Zero
 
+# Causes come before what follows from them.
 RULES: Sequence[Rule] = (
     NonFinite(),
+    Missing(),
     Asymmetric(),
     Indefinite(),
     Zero(),
+    NotOrthogonal(),
+    WrongBasis(),
+    WrongEigenvalues(),
+    WrongInverse(),
     NotInvertible(),
     MaxCondition(),
+    DampingInNoise(),
     Singular(),
     LowPrecision(),
     Flat(),
@@ -24,21 +39,26 @@ def apply_rules(cases: Sequence[Case]) -> list[Finding]:
     """The findings, worst first."""
     findings = []
     for rule in RULES:
-        for case in cases:
-            weight = isinstance(case, FactorCase) and case.weight
-            if rule.name in case.settings.ignore or (weight and not rule.sees_weights):
-                continue
-            if hit := rule.test(case):
-                findings.append(
-                    Finding(
-                        rule=rule.name,
-                        severity=hit.severity or rule.severity,
-                        source=case.source,
-                        name=case.name,
-                        evidence=hit.evidence,
-                        advice=f"{hit.cause} {hit.remedy or rule.remedy}",
-                        arrays=tuple((part.source, part.name) for part in case.parts),
-                        damping=hit.damping,
-                    )
-                )
+        open_to_it = (
+            case
+            for case in cases
+            if rule.name not in case.settings.ignore
+            and (rule.sees_weights or not (isinstance(case, FactorCase) and case.weight))
+        )
+        hits = [(case, hit) for case in open_to_it if (hit := rule.test(case))]
+        findings += [
+            Finding(
+                rule=rule.name,
+                severity=hit.severity or rule.severity,
+                source=case.source,
+                name=case.name,
+                evidence=hit.evidence,
+                advice=f"{hit.cause} {hit.remedy or rule.remedy}".strip(),
+                arrays=tuple((part.source, part.name) for part in case.parts),
+                damping=hit.damping,
+                layer=case.layer,
+                rank=hit.rank,
+            )
+            for case, hit in sorted(hits, key=lambda found: -found[1].gravity)
+        ]
     return sorted(findings, key=lambda finding: finding.severity != "error")

@@ -1,5 +1,6 @@
 """`[tool.kfac]` in a TOML file, and how it combines with the flags."""
 
+import math
 import os
 import re
 import tomllib
@@ -7,17 +8,20 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kfac_cli.choices import DampingMode, FloatType, Format, choose, optional
+from kfac_cli.choices import Curvature, DampingMode, FloatType, Format, choose, optional
+from kfac_cli.core.spectra.relative import either
 from kfac_cli.errors import InvalidParameterError, require_range
+from kfac_cli.layouts.declared import LAYER, Declared
 from kfac_cli.rules import RULES
 from kfac_cli.rules.settings import Settings
 from kfac_cli.spelling import as_flags, option
-from kfac_cli.text import matches, nearest
+from kfac_cli.text import matches, nearest, some
 
 # Each key with what it must hold. Those of PER_ARRAY may also stand in an override.
 NUMBER, TEXT, TEXTS, SWITCH = "a number", "a string", "a list of strings", "true or false"
 PER_ARRAY = {
     "damping": NUMBER,
+    "relative-damping": NUMBER,
     "damping-mode": TEXT,
     "max-condition": NUMBER,
     "precision": TEXT,
@@ -25,6 +29,8 @@ PER_ARRAY = {
     "select": TEXTS,
 }
 PER_RUN = {
+    "curvature": TEXT,
+    "names": TEXT,
     "exclude": TEXTS,
     "strict": SWITCH,
     "raw": SWITCH,
@@ -35,7 +41,11 @@ PER_RUN = {
     "jobs": "a whole number of at least 1",
     "scheduler": TEXT,
     "overrides": "a list of tables, written [[tool.kfac.overrides]]",
+    "layouts": "a list of tables, written [[tool.kfac.layouts]]",
 }
+PATTERNS = "covariance", "eigenvectors", "eigenvalues", "inverse", "corrected-eigenvalues"
+PER_LAYOUT = {"name": TEXT, "exponent": NUMBER, "fresh": SWITCH} | dict.fromkeys(PATTERNS, TEXTS)
+TABLES = "overrides", "layouts"
 
 
 class Config(NamedTuple):
@@ -44,12 +54,13 @@ class Config(NamedTuple):
     base: Settings = Settings()
     overrides: Sequence[tuple[list[str], Settings]] = ()
     options: dict[str, Any] | None = None  # the file's other keys, for flags that were not given
+    layouts: Sequence[Declared] = ()
 
-    def settings(self, names: Sequence[str]) -> Settings:
+    def settings(self, names: Sequence[str], layer: str | None = None) -> Settings:
         """For what goes by any of `names`. A later override beats an earlier, and flags win."""
         settings = self.base
         for globs, override in self.overrides:
-            if matches(globs, names):
+            if matches(globs, names, layer):
                 settings = settings.under(override)
         return settings.under(self.flags)
 
@@ -71,7 +82,11 @@ def load_config(given: "str | os.PathLike[str] | Config | None") -> Config:
         if "format" in options:
             options["format"] = choose(Format, "format", options["format"])
         overrides = [_override(override) for override in options.get("overrides", [])]
-        return Config(Settings(), path, _settings(options), overrides, options)
+        layouts = [_layout(layout) for layout in options.get("layouts", [])]
+        optional(Curvature, "curvature", options.get("curvature"))
+        if "names" in options:  # beside the config, wherever the command is run from
+            options["names"] = os.path.join(os.path.dirname(path), options["names"])
+        return Config(Settings(), path, _settings(options), overrides, options, layouts)
     except InvalidParameterError as error:
         raise InvalidParameterError(f"{path}: {as_flags(error.text, dashes='')}") from error
 
@@ -114,7 +129,7 @@ def _require_placed(document: dict[str, Any]) -> None:
     for where, table in tables.items():
         for key, value in table.items():
             if (known := key.replace("_", "-")) in ours[where] and not isinstance(value, dict):
-                place = f"[[tool.kfac.{known}]]" if known == "overrides" else "[tool.kfac]"
+                place = f"[[tool.kfac.{known}]]" if known in TABLES else "[tool.kfac]"
                 raise InvalidParameterError(
                     f"{key} is {where}, where it has no effect. It belongs under {place}."
                 )
@@ -125,6 +140,26 @@ def _override(table: dict[str, Any]) -> tuple[list[str], Settings]:
     if not options.get("select"):
         raise InvalidParameterError('each override needs a glob, as in select = "conv*".')
     return options["select"], _settings(options)
+
+
+def _layout(table: dict[str, Any]) -> Declared:
+    options = _typed(table, PER_LAYOUT, "[[tool.kfac.layouts]]")
+    axes = {len(options[key]) for key in PATTERNS[:-1] if key in options}
+    unfit = [x for key in PATTERNS for x in options.get(key, ()) if x.count(LAYER) != 1]
+    for fault, demand in (
+        (not options.get("name"), "a name"),
+        (
+            not any(map(options.get, ("covariance", "eigenvectors", "inverse"))),
+            "patterns for covariance, eigenvectors or inverse",
+        ),
+        (len(axes) > 1, "as many patterns in each list as the weight has axes"),
+        (options.get("corrected-eigenvalues", [])[1:], "one pattern for corrected-eigenvalues"),
+        (unfit, f"{LAYER} once in every pattern, which {some(unfit)} lacks"),
+        (not -math.inf < options.get("exponent", -1) < 0, "a negative exponent, such as -0.25"),
+    ):
+        if fault:
+            raise InvalidParameterError(f"each of [[tool.kfac.layouts]] needs {demand}.")
+    return Declared(**{key.replace("-", "_"): value for key, value in options.items()})
 
 
 def _typed(table: dict[str, Any], kinds: dict[str, str], where: str) -> dict[str, Any]:
@@ -140,7 +175,7 @@ def _typed(table: dict[str, Any], kinds: dict[str, str], where: str) -> dict[str
 
 
 def _fits(value: Any, key: str, kind: str) -> bool:
-    if kind is TEXTS or key == "overrides":
+    if kind is TEXTS or key in TABLES:
         item = str if kind is TEXTS else dict
         return isinstance(value, list) and all(isinstance(x, item) for x in value)
     if key == "jobs":
@@ -149,14 +184,13 @@ def _fits(value: Any, key: str, kind: str) -> bool:
 
 
 def _settings(options: dict[str, Any]) -> Settings:
-    keys = ("damping", "damping-mode", "max-condition", "precision")
+    keys = ("damping", "relative-damping", "damping-mode", "max-condition", "precision")
     return checked_settings(*map(options.get, keys), ignore=options.get("ignore", ()))
 
 
 def checked_settings(*given: Any, ignore: Sequence[str]) -> Settings:
-    """From the damping, its mode, the limit and the precision, each of which may be None."""
-    damping, mode, limit, precision = given
-    require_range("damping", damping, 0)
+    """From the two dampings, their mode, the limit and the precision. Each may be None."""
+    damping, (mode, limit, precision) = either(*given[:2]), given[2:]
     require_range("max_condition", limit, 1)
     known = [rule.name for rule in RULES]
     for name in ignore:

@@ -3,21 +3,57 @@
 import math
 
 from kfac_cli.choices import DampingMode
-from kfac_cli.core.precision import EPS, HALF
+from kfac_cli.core.precision import EPS, HALF, coarsest
 from kfac_cli.core.spectra.damping import working_damping
 from kfac_cli.core.spectra.measurements import Status
-from kfac_cli.rules.cases import Case, FactorCase, Hit, LayerCase, Rule
+from kfac_cli.core.survey import ratio
+from kfac_cli.rules.cases import (
+    Case,
+    CorrectedCase,
+    FactorCase,
+    Hit,
+    LayerCase,
+    MatrixCase,
+    Rule,
+    inverted,
+)
 from kfac_cli.spelling import option
 from kfac_cli.text import count, some
 
 FLAT = 1.1
+# The fewest equal eigenvalues that are worth a word. GPUs use another solver up to this width.
+REPEATED = 32
 
 
-def _inverted(case: Case) -> FactorCase | LayerCase | None:
-    """`case`, if it is what the optimiser inverts: a factor, or under pi and exact a layer."""
-    if isinstance(case, LayerCase) and case.settings.mode is not DampingMode.FACTOR:
-        return case
-    return case if isinstance(case, FactorCase) and not case.judged_as_layer else None
+def _rank(subject: MatrixCase | LayerCase) -> str:
+    size = math.prod(side.measured.profile.size for side in subject.sides)
+    return "" if subject.rank in (None, size) else f"; rank {subject.rank} of {size}"
+
+
+def _precision(subject: MatrixCase | LayerCase) -> str:
+    return coarsest(side.measured.profile.precision for side in subject.sides)
+
+
+def _swamped(subject: MatrixCase | LayerCase, damping: float) -> str:
+    """The share of each spectrum that lies under what `damping` adds to it."""
+    layer = subject.within if isinstance(subject, FactorCase) else subject
+    shares = {}
+    if isinstance(layer, LayerCase):
+        *added, on_product = layer.product.shifts(damping, layer.settings.mode)
+        # Under exact damping, an eigenvalue is swamped beside a typical one of the other factor.
+        means = [side.measured.profile.mean_eigenvalue for side in layer.sides[::-1]]
+        levels = [
+            ratio(on_product, mean) or shift for mean, shift in zip(means, added, strict=True)
+        ]
+        shares = dict(zip(("A's", "G's"), zip(layer.sides, levels, strict=True), strict=True))
+    elif isinstance(subject, MatrixCase):
+        shares = {"its": (subject, damping)}
+    told = [
+        f"{(values < level).mean():.0%} of {name}"
+        for name, (side, level) in shares.items()
+        if (values := side.measured.eigenvalues) is not None
+    ]
+    return f", and swamps {' and '.join(told)} eigenvalues" if told else ""
 
 
 class Indefinite(Rule):
@@ -35,36 +71,53 @@ class Indefinite(Rule):
             f"smallest eigenvalue {found.low:.3g} beside a largest of {found.high:.3g}, and "
             f"{profile.precision} rounding explains {-profile.floor:.2g}"
         )
+        gravity = -found.low / profile.frobenius
         if profile.precision not in HALF and -found.low < 2 * EPS["bfloat16"] * profile.frobenius:
             cause = "It may have been summed in a narrower type and widened before saving."
             return Hit(
-                evidence, cause, f"If so, name that type with {option('precision')}. {self.remedy}"
+                evidence,
+                cause,
+                f"If so, name that type with {option('precision')}. {self.remedy}",
+                gravity=gravity,
             )
-        return Hit(evidence, "A sum of outer products has no negative eigenvalue.")
+        return Hit(evidence, "A sum of outer products has no negative eigenvalue.", gravity=gravity)
 
 
 class NotInvertible(Rule):
     name = "not-invertible"
     severity = "error"
-    remedy = "Raise the damping, or accumulate the factors in a wider type."
 
     def test(self, case: Case) -> Hit | None:
-        subject, damping = _inverted(case), case.settings.damping
-        if subject is None or damping is None:
+        if case.settings.damping is None or not (subject := inverted(case)):
             return None
-        found = subject.damped
+        found, how = subject.damped, ""
         if found.invertible or found.low is None:
             return None
         if isinstance(subject, LayerCase):
-            works, how = subject.layer.working_damping(case.settings.mode), case.settings.mode
+            works, how = (
+                subject.product.working_damping(case.settings.mode),
+                f" in {case.settings.mode} mode",
+            )
         else:
-            works, how = working_damping(subject.measured), DampingMode.FACTOR
+            works = working_damping(subject.measured)
+        if any(side.measured.damped().status is Status.INDEFINITE for side in subject.sides):
+            remedy = "Mend what makes the eigenvalues negative: more damping only hides that."
+        elif _precision(subject) in HALF and not isinstance(subject, CorrectedCase):
+            remedy = (
+                f"{_precision(subject)}'s rounding is what it must outweigh, so accumulate in "
+                "float32, or else raise the damping."
+            )
+        else:
+            remedy = "Raise the damping."
         return Hit(
-            f"at damping {damping:g} the smallest eigenvalue is {found.low:.3g}; "
-            f"{option('damping', works)} works"
-            + ("" if how is DampingMode.FACTOR else f" in {how} mode"),
+            f"at damping {subject.damping:g} the smallest eigenvalue is "
+            f"{found.low:.3g}{_rank(subject)}; "
+            f"{option('damping', works)} works{how}{_swamped(subject, works)}",
             "The damping does not lift it to positive definite, so its inverse fails or explodes.",
+            remedy,
             damping=works,
+            rank=subject.rank,
+            gravity=works,
         )
 
 
@@ -74,14 +127,53 @@ class MaxCondition(Rule):
     remedy = "Raise the damping, or clamp with `kfac regularize --max-condition`."
 
     def test(self, case: Case) -> Hit | None:
-        subject, limit = _inverted(case), case.settings.max_condition
-        if subject is None or limit is None or not subject.damped.condition > limit:
+        if (limit := case.settings.max_condition) is None or not (subject := inverted(case)):
             return None
-        damping = case.settings.damping
-        at = f"at damping {damping:g}" if damping else "undamped"
+        if not (condition := subject.damped.condition) > limit:
+            return None
+        at = f"at damping {subject.damping:g}" if subject.damping else "undamped"
+        remedy = None if isinstance(subject, FactorCase) else "Raise the damping."
+        if case.settings.damping is None:
+            remedy = f"Give {option('damping')}, to hold the limit against what is inverted."
         return Hit(
-            f"condition number {subject.damped.condition:.4g} {at}, above the limit of {limit:g}",
+            f"condition number {condition:.4g} {at}, above the limit of {limit:g}",
             "Some directions have almost no curvature, and the inverse amplifies their noise.",
+            remedy,
+            gravity=condition / limit,
+        )
+
+
+class DampingInNoise(Rule):
+    name = "damping-in-noise"
+    severity = "warning"
+
+    def test(self, case: Case) -> Hit | None:
+        if case.settings.damping is None or not (subject := inverted(case)):
+            return None
+        if (found := subject.damped).status is not Status.NEAR_SINGULAR or found.low is None:
+            return None
+        if isinstance(subject, MatrixCase):
+            low, floor, whose = found.low, subject.measured.profile.floor, "the"
+        elif subject.shifts.product:
+            low, floor, whose = found.low, subject.product.floor, "the"
+        else:
+            damped = zip(subject.product, subject.shifts, ("A's", "G's"), strict=False)
+            ends = (
+                (x.damped(shift).low or 0.0, x.profile.floor, name) for x, shift, name in damped
+            )
+            low, floor, whose = min(ends, key=lambda end: ratio(*end[:2]))
+        precision = _precision(subject)
+        wider = {"float64": "", "float32": ", or invert in float64"}.get(
+            precision, ", or accumulate in float32"
+        )
+        return Hit(
+            f"at damping {subject.damping:g} {whose} smallest eigenvalue is {low:.3g}, within the "
+            f"noise floor {floor:.3g}{_rank(subject)}",
+            f"It is positive definite only by less than {precision}'s rounding, so an inverse in "
+            "that type is unreliable.",
+            f"Raise the damping until that eigenvalue clears the floor{wider}.",
+            rank=subject.rank,
+            gravity=ratio(floor, low),
         )
 
 
@@ -96,7 +188,7 @@ class Singular(Rule):
     def test(self, case: Case) -> Hit | None:
         if not isinstance(case, FactorCase) or case.settings.damping is not None:
             return None
-        found, profile = case.damped, case.measured.profile
+        found, profile, rank = case.damped, case.measured.profile, case.rank
         # An all-zero factor has a rule of its own.
         empty = not profile.frobenius and not case.stacked and "zero" not in case.settings.ignore
         if (
@@ -111,8 +203,24 @@ class Singular(Rule):
             evidence = (
                 f"smallest eigenvalue {found.low:.3g}, within the noise floor {profile.floor:.3g}"
             )
-        cause = "This is common in healthy training: dead units, softmax or few samples cause it."
-        return Hit(evidence, cause)
+        cause, remedy = (
+            "This is common in healthy training: dead units, softmax or few samples cause it.",
+            None,
+        )
+        nulls, evidence = 0 if rank is None else profile.size - rank, evidence + _rank(case)
+        if nulls >= REPEATED and nulls > profile.size / 2 and profile.precision not in HALF:
+            evidence += f", so {nulls} eigenvalues repeat"
+            cause = (
+                "The matrix is sound, but has seen few samples. A GPU's eigensolver can fail on so "
+                "many equal eigenvalues, which damping does not cure."
+            )
+            remedy = (
+                "If it does, solve on the "
+                f"CPU{'' if profile.precision == 'float64' else ' or in float64'}."
+            )
+        elif case.in_optimiser:
+            remedy = "The optimiser's own epsilon covers it."
+        return Hit(evidence, cause, remedy, rank=rank, gravity=nulls / profile.size)
 
 
 class Flat(Rule):
@@ -121,14 +229,39 @@ class Flat(Rule):
     remedy = "Lower the damping, or check the factors' scale against `kfac factors`."
 
     def test(self, case: Case) -> Hit | None:
-        if not isinstance(case, LayerCase) or case.settings.damping is None:
+        if case.settings.damping is None or not isinstance(case, LayerCase | MatrixCase):
             return None
+        if isinstance(case, FactorCase):
+            return self._factor(case)
         if not case.damped.condition < FLAT:
             return None
-        largest = math.prod(side.damped().high or 0.0 for side in case.layer)
+        largest = math.prod(side.measured.damped().high or 0.0 for side in case.sides)
+        what = "of G (x) A " if isinstance(case, LayerCase) else ""
         return Hit(
-            f"damped condition number {case.damped.condition:.4g}: the largest eigenvalue of "
-            f"G (x) A is {largest:.3g} and the damping {case.settings.damping:g}",
+            f"damped condition number {case.damped.condition:.4g}: the largest eigenvalue {what}is "
+            f"{largest:.3g} and the damping {case.damping:g}",
             "The step is plain SGD: the damping swamps the curvature, or the factors are still "
             "the identity that they started from.",
+            gravity=ratio(case.damping, largest),
+        )
+
+    def _factor(self, case: FactorCase) -> Hit | None:
+        largest, alone = case.measured.damped().high or 0.0, not case.judged_as_layer
+        if not (
+            alone and case.settings.mode is DampingMode.FACTOR and case.measured.profile.size > 1
+        ):
+            return None
+        # Where the whole layer is flat, one finding says so.
+        if not 0 < largest < (FLAT - 1) * case.damping or (case.within and self.test(case.within)):
+            return None
+        return Hit(
+            f"its largest eigenvalue is {largest:.3g}, far under the damping {case.damping:g}",
+            "The damping swamps this factor, so it has no say in the step."
+            + (
+                ""
+                if case.in_optimiser
+                else " G from a mean loss is too small by the batch size squared."
+            ),
+            "Lower the damping." if case.in_optimiser else None,
+            gravity=case.damping / largest,
         )

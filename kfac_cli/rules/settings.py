@@ -8,7 +8,7 @@ from kfac_cli.choices import DampingMode
 class Settings(NamedTuple):
     """None means not set."""
 
-    damping: float | None = None
+    damping: float | None = None  # it may be a Relative
     damping_mode: DampingMode | None = None
     max_condition: float | None = None
     precision: str | None = None

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -136,7 +137,9 @@ def test_one_nan_in_a_distributed_checkpoint_never_passes(kfac, torch):
 
 
 def assert_all_accounted_for(source):
-    names = {row["name"] for row in k.inspect(source).rows}
+    # inspect lists a library's derived arrays twice: by kfac's name and by the stored one.
+    stored = r"(activation|gradient)_eigen|(num_)?lambda_|eigen_activation"
+    names = {row["name"] for row in k.inspect(source).rows if not re.match(stored, row["name"])}
     for result in (
         k.check(source),
         k.condition(source),

@@ -57,6 +57,7 @@ def test_a_wide_factor_takes_the_fast_path():
 @pytest.mark.parametrize("budget", ["PLAIN_STEPS", "INVERSE_STEPS", "FACTORISATIONS"])
 def test_an_unsettled_iteration_falls_back_on_the_dense_solver(budget, monkeypatch):
     monkeypatch.setattr(solver, "WIDE", 8)
+    monkeypatch.setattr(extremes, "ROUGH_WIDTH", 0)  # from a good guess, one step can settle
     monkeypatch.setattr(extremes, budget, int(budget != "FACTORISATIONS"))
     values = np.linspace(1, 2, 300)
     assert measure(InMemory(with_spectrum(values))).eigenvalues == pytest.approx(values)

@@ -37,10 +37,6 @@ def copied(source):
 @pytest.mark.parametrize("source", EXPECTED)
 def test_real_checkpoints(kfac, source):
     expected = EXPECTED[source]
-    if source.startswith("jax"):
-        traces = [row["trace"] for row in k.inspect(SAVED / source).rows]
-        assert all(pytest.approx(trace) in traces for trace in expected["traces"])
-        return
     factors = [m.astype(float) for m in k.load(SAVED / source).values()]
     assert len(factors) == expected["factor_count"]
     traces = sorted(m.trace() for m in factors if np.isfinite(m).all())

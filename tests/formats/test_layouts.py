@@ -112,7 +112,7 @@ def test_a_missing_shard_or_count_is_an_error(kfac, dump, file, cause, damage):
 
 
 def test_eigenvectors_are_not_factors(kfac):
-    for command in ("condition", "check", "spectrum"):
+    for command in ("condition", "spectrum", "regularize --damping 1"):
         assert kfac(command, DATA / "curvlinops/ekfac.pt").refused("curvlinops", "--raw")
 
 

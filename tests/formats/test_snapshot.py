@@ -15,10 +15,19 @@ from tests.support import DATA
 DUMPS = [*json.loads((DATA / "expected.json").read_text()), "curvlinops/ekfac.pt", ""]
 KEYS = "A", "G", "a", "fc_A", "fc_G", "H", "0", "1", "layers", "steps", "state", "GG", "Q", ""
 KEYS += "input_covariances", "gradient_covariances", "shampoo", "factor_matrices", "fc/A"
+KEYS += "QA", "corrected_eigenvalues", "param_groups", "params", "exp_avg_sq", "expressions"
+KEYS += (
+    "pre_cond_0",
+    "inv_pre_cond_0",
+    "scale_by_psgd_Q_4",
+    "stats",
+    "statistics",
+    "preconditioners",
+)
 
 
 def assert_placed(store):
-    snapshot, held = layouts.snapshot(store), set(store.tree.leaves())
+    snapshot, held = layouts.snapshot(store, layouts.Reading()), set(store.tree.leaves())
     items = [*snapshot.arrays, *snapshot.beside, *snapshot.texts, *snapshot.problems]
     # A count may serve many factors, but is then no array of its own.
     own = Counter(item.stored[0] for item in items if item.stored[0] in held)
@@ -41,7 +50,7 @@ def test_random_trees_that_look_like_layouts():
     def tree(depth):
         if not depth or rng.random() < 0.25:
             return leaves[rng.integers(len(leaves))]
-        return {str(key): tree(depth - 1) for key in rng.choice(KEYS, 5)}
+        return {str(key): tree(depth - 1) for key in rng.choice(KEYS, 7)}
 
-    for _ in range(150):
+    for _ in range(300):
         assert_placed(open_object({"run": tree(4)}, "tree", Handles()))

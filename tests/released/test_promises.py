@@ -13,6 +13,19 @@ HERE = Path(__file__).parent
 PINS = [json.loads(line) for path in HERE.glob("*.jsonl") for line in path.read_text().splitlines()]
 # Sentences for people, which may be reworded.
 PROSE = "message", "action"
+GATE = "--damping 1e-3 --max-condition 1e4"
+# The answers that were wrong, which docs/upgrading.md explains, with their exit codes now.
+CORRECTED = {
+    f"condition curvlinops/ekfac.pt --layers {GATE}": 1,
+    "check curvlinops/ekfac.pt": 0,
+    f"check curvlinops/ekfac.pt {GATE} --strict": 1,
+    f"check kronfluence/factors_bf16 {GATE} --strict": 1,
+    "check kronfluence/factors_bf16 --damping 1e-8 --damping-mode factor": 1,
+    f"check kronfluence/factors_fp16_overflow {GATE} --strict": 1,
+    "check laplace/state_dict.bin": 0,
+    f"check laplace/state_dict.bin {GATE} --strict": 1,
+    f"check distributed-shampoo/optimizer.pt {GATE} --strict": 1,
+}
 
 
 def assert_kept(now, then, noise=0.0):
@@ -38,11 +51,22 @@ def assert_kept(now, then, noise=0.0):
 def test_a_released_answer(kfac, monkeypatch, pin):
     monkeypatch.chdir(ROOT)
     result, then = kfac(pin["line"], "--json"), pin["json"]
+    if (code := CORRECTED.get(pin["line"].replace("tests/data/", ""))) is not None:
+        assert result.code == code
+        assert all(result.json.keys() >= x.keys() for x in [then] if x)
+        return
     assert result.code == pin["code"]
     if then is None:
         assert not result.out
         return
     now = result.json
+    if now["command"] in (
+        "check",
+        "inspect",
+    ):  # derived arrays have gained rows, and the gravest comes first
+        now["rows"] = [x for x in now["rows"] if x["name"] in {y["name"] for y in then["rows"]}]
+        for answer in (now, then):
+            answer["findings"].sort(key=lambda finding: (finding["rule"], finding["name"]))
     assert (len(now["errors"]), type(now["summary"])) == (len(then["errors"]), list)
     assert_kept(now, {key: then[key] for key in then.keys() - {"errors", "summary"}})
 

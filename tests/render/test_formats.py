@@ -32,7 +32,7 @@ def test_names_stay_text_for_scripts(odd):
     rows = list(csv.DictReader(io.StringIO(odd("condition f.h5 --format csv").out)))
     assert {"'=1+1", r"e\x1b[31m"} <= {row["name"] for row in rows}
     markdown = odd("condition f.h5 --format markdown").out
-    assert {len(re.findall(r"(?<!\\)\|", line)) for line in markdown.splitlines()} == {9}
+    assert {len(re.findall(r"(?<!\\)\|", line)) for line in markdown.splitlines()} == {10}
     assert r"a\|b\*c" in markdown
     assert "<b>" not in markdown
 

@@ -29,7 +29,39 @@ CASES = [
     (
         "not-invertible",
         ({"m": np.diag(np.float32([1, -5e-7]))}, "--damping 4e-7"),
-        ({"m": np.diag(np.float32([1, -5e-7]))}, "--damping 6e-7"),
+        ({"m": np.diag(np.float32([1, -5e-7]))}, "--damping 6e-7 --ignore damping-in-noise"),
+    ),
+    (
+        "damping-in-noise",
+        ({"m": np.diag(np.float32([1, 0]))}, "--damping 9e-7"),
+        ({"m": np.diag(np.float32([1, 0]))}, "--damping 1e-6"),
+    ),
+    (
+        "flat",
+        ({"A": GOOD, "G": GOOD / 99}, "--damping 0.21"),
+        ({"A": GOOD, "G": GOOD / 99}, "--damping 0.2"),
+    ),
+    ("flat", ({"m": GOOD}, "--damping 21"), ({"m": [[1.0]]}, "--damping 21")),
+    ("not-orthogonal", ({"QA": 1.001 * EYE}, ""), ({"QA": np.float16(1.001 * EYE)}, "")),
+    (
+        "wrong-basis",
+        ({"A": GOOD, "QA": [[0.6, 0.8], [-0.8, 0.6]]}, ""),
+        ({"A": GOOD, "QA": -EYE[::-1]}, ""),
+    ),
+    (
+        "wrong-eigenvalues",
+        ({"A": GOOD, "QA": EYE, "eigenvalues_A": [2.0, 1.0]}, ""),
+        ({"A": GOOD, "QA": EYE[::-1], "eigenvalues_A": [2.0, 1.0]}, ""),
+    ),
+    (
+        "wrong-eigenvalues",
+        ({"corrected_eigenvalues": np.float32([[1, -1e-4]])}, ""),
+        ({"corrected_eigenvalues": np.float32([[1, -1e-8]])}, ""),
+    ),
+    (
+        "wrong-inverse",
+        ({"A": GOOD, "inverse_A": np.diag([1 / 3, 1 / 2])}, ""),
+        ({"A": GOOD, "inverse_A": np.diag([1 / 2, 1 / 3])}, ""),
     ),
     (
         "max-condition",
@@ -56,7 +88,9 @@ CASES = [
 def test_each_rule_fires_and_has_a_near_miss(kfac, rule, fires, misses):
     save_h5("sick.h5", fires[0])
     result = kfac(f"check sick.h5 --json {fires[1]}")
-    severity = "warning" if rule in ("singular", "low-precision", "flat") else "error"
+    severity = (
+        "warning" if rule in ("singular", "low-precision", "flat", "damping-in-noise") else "error"
+    )
     assert [(f["rule"], f["severity"]) for f in result.json["findings"]] == [(rule, severity)]
     assert severity in {row["status"] for row in result.rows}
     assert result.code == (severity == "error")
@@ -110,11 +144,11 @@ def test_float16_overflow_is_named(kfac):
 @pytest.mark.parametrize("mode", ["factor", "pi", "exact"])
 def test_the_largest_suggested_damping_works(kfac, mode):
     def check(damping):
-        line = f"check --json --damping {damping} --damping-mode {mode}"
+        line = f"check --json --damping {damping} --damping-mode {mode} --curvature kfac"
         return kfac(line, DATA / "kronfluence/factors_bf16").json["findings"]
 
     findings = check(1e-8)
-    assert {f["rule"] for f in findings} == {"not-invertible", "low-precision"}
+    assert {f["rule"] for f in findings if f["severity"] == "error"} == {"not-invertible"}
     works = max(f["damping"] for f in findings if f["rule"] == "not-invertible")
     assert "not-invertible" not in {f["rule"] for f in check(works)}
 

@@ -12,7 +12,7 @@ from kfac_cli.core.accumulate import Range, ranges, run_here
 from kfac_cli.core.precision import RTOL
 from kfac_cli.core.survey import frobenius, ratio
 from kfac_cli.model.arrays import Array, Box, LazyArray, boxes, extent
-from kfac_cli.model.views import Corner, Divided, Permuted
+from kfac_cli.model.views import Corner, Divided, transposed
 
 PASSING = ("equal", "close")
 # Dividing by a fitted scale rounds, so a scaled pair cannot be held to exact equality.
@@ -150,8 +150,7 @@ class Comparison(NamedTuple):
             yield "scaled", self._unscaled(actual, expected, verdict.scale)
         ndim = actual.ndim
         if ndim >= 2:
-            turned = Permuted(actual, [*range(ndim - 2), ndim - 1, ndim - 2])
-            yield "transposed", self.judge(turned, expected)
+            yield "transposed", self.judge(transposed(actual), expected)
         if verdict.status == "different":
             loose = self.tolerance._replace(rtol=RTOL["bfloat16"])
             yield "rounding", self._replace(tolerance=loose).judge(actual, expected)

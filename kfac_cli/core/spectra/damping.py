@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 from kfac_cli.choices import DampingMode
-from kfac_cli.core.precision import RESOLUTION
+from kfac_cli.core.precision import EPS, HALF, RESOLUTION
 from kfac_cli.core.spectra.measurements import Conditioning, Measurements, Status
+from kfac_cli.core.spectra.relative import absolute
 
 FORMULAS = {
     DampingMode.FACTOR: "(G + L I) (x) (A + L I)",
@@ -29,13 +30,17 @@ def balance(mean_a: float, mean_g: float) -> float:
     return math.sqrt(mean_a) / math.sqrt(mean_g) if mean_a > 0 and mean_g > 0 else 1.0
 
 
-def split(damping: float, mode: DampingMode, mean_a: float, mean_g: float) -> Shifts:
+def split(
+    damping: float, mode: DampingMode, mean_a: float, mean_g: float, least: float = 0.0
+) -> Shifts:
+    """`least` is a floor on each shift under pi."""
+    if mode is DampingMode.FACTOR:
+        return Shifts(absolute(damping, mean_a), absolute(damping, mean_g))
+    damping = absolute(damping, mean_a * mean_g)
     if mode is DampingMode.EXACT:
         return Shifts(product=damping)
-    if mode is DampingMode.FACTOR:
-        return Shifts(damping, damping)
     pi = balance(mean_a, mean_g)
-    return Shifts(pi * math.sqrt(damping), math.sqrt(damping) / pi)
+    return Shifts(max(least, pi * math.sqrt(damping)), max(least, math.sqrt(damping) / pi))
 
 
 class Layer(NamedTuple):
@@ -44,8 +49,14 @@ class Layer(NamedTuple):
     a: Measurements
     g: Measurements
 
-    def shifts(self, damping: float, mode: DampingMode) -> Shifts:
-        return split(damping, mode, self.a.profile.mean_eigenvalue, self.g.profile.mean_eigenvalue)
+    @property
+    def mean_eigenvalue(self) -> float:
+        return self.a.profile.mean_eigenvalue * self.g.profile.mean_eigenvalue
+
+    def shifts(self, damping: float, mode: DampingMode, least: float = 0.0) -> Shifts:
+        return split(
+            damping, mode, self.a.profile.mean_eigenvalue, self.g.profile.mean_eigenvalue, least
+        )
 
     def damped(self, shifts: Shifts) -> Conditioning:
         """The largest over the smallest eigenvalue of the damped product."""
@@ -79,10 +90,14 @@ class Layer(NamedTuple):
         )
 
     def working_damping(self, mode: DampingMode) -> float:
-        """A round damping that makes the layer positive definite under `mode`, with room."""
+        """A round damping, near the least that makes the layer positive definite under `mode`."""
         if mode is DampingMode.EXACT:
-            low = self.damped(Shifts()).low or 0.0
-            return _round_up(max(2 * (self.resolution - low), self.floor))
+            deficit, top = (
+                self.resolution - (self.damped(Shifts()).low or 0.0),
+                _magnitude(self.a) * _magnitude(self.g),
+            )
+            half = any(side.profile.precision in HALF for side in self)
+            return _round_up(_needed(deficit, top, None if half else self.floor))
         a, g = _needed_shift(self.a), _needed_shift(self.g)
         if mode is DampingMode.FACTOR:
             return _round_up(max(a, g))
@@ -92,16 +107,25 @@ class Layer(NamedTuple):
 
 
 def working_damping(factor: Measurements) -> float:
-    """A round L that makes M + L I positive definite, with room."""
+    """A round L, near the least that makes M + L I positive definite."""
     return _round_up(_needed_shift(factor))
 
 
 def _needed_shift(factor: Measurements) -> float:
-    # At least the noise floor: a smaller shift would be lost in the factor's own type.
-    undamped = factor.damped()
+    undamped, profile = factor.damped(), factor.profile
     if undamped.status is Status.OK:
         return 0.0
-    return max(2 * (factor.profile.resolution - (undamped.low or 0.0)), factor.profile.floor)
+    floor = None if profile.precision in HALF else profile.floor
+    return _needed(profile.resolution - (undamped.low or 0.0), _magnitude(factor), floor)
+
+
+def _needed(deficit: float, top: float, floor: float | None) -> float:
+    """A shift must outlast the arithmetic that inverts, so it clears the noise `floor`.
+
+    A half type has no such floor: it is widened to be inverted, and the floor of its own rounding
+    can be thousands of times the deficit.
+    """
+    return max(deficit, EPS["float32"] * top) if floor is None else deficit + floor
 
 
 def _magnitude(factor: Measurements) -> float:
@@ -109,8 +133,8 @@ def _magnitude(factor: Measurements) -> float:
 
 
 def _round_up(value: float) -> float:
-    """The next of 1, 2 and 5 times a power of ten."""
-    if not 0 < value < math.inf:
-        return value or TOKEN_DAMPING
+    """Some room for the next batch, and then up to one digit: at most 2.5 times `value`."""
+    if not 0 < (value := 1.25 * value) < math.inf:
+        return max(value, 0.0) or TOKEN_DAMPING
     exponent = math.floor(math.log10(value))
-    return next(x for m in (1, 2, 5, 10, 20) if (x := float(f"{m}e{exponent}")) >= value)
+    return next(x for m in range(1, 12) if (x := float(f"{m}e{exponent}")) >= value)

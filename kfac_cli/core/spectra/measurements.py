@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kfac_cli.core.precision import EPS
+from kfac_cli.core.precision import EPS, float_type
 from kfac_cli.core.solvers import dense
 from kfac_cli.core.spectra.profile import (
     WEIGHT_ASYMMETRY,
@@ -15,6 +15,8 @@ from kfac_cli.core.spectra.profile import (
     load_matrix,
     symmetrize_in_place,
 )
+from kfac_cli.core.spectra.relative import absolute
+from kfac_cli.core.survey import BadValues, bad_values, frobenius
 from kfac_cli.errors import DimensionMismatchError
 from kfac_cli.limits import require_matrix
 from kfac_cli.model.arrays import Floats, LazyArray
@@ -22,6 +24,8 @@ from kfac_cli.spelling import option
 from kfac_cli.text import dims
 
 Bracket = tuple[float, float]
+# A diagonal of up to this many entries is cheap to sort and to keep.
+SORTED = 2**18
 
 
 class Status(StrEnum):
@@ -64,8 +68,15 @@ class Measurements(NamedTuple):
     def of(cls, profile: Profile, eigenvalues: Floats) -> "Measurements":
         return cls(profile, (float(eigenvalues[0]), float(eigenvalues[-1])), eigenvalues)
 
+    @property
+    def rank(self) -> int | None:
+        """How many eigenvalues are above the noise floor, if all are known."""
+        known = self.singular_values if self.eigenvalues is None else self.eigenvalues
+        return None if known is None else int((known > self.profile.floor).sum())
+
     def damped(self, damping: float = 0.0) -> Conditioning:
         """The conditioning of M + damping * I."""
+        damping = absolute(damping, self.profile.mean_eigenvalue)
         profile, ends = self.profile, self.extremes and tuple(x + damping for x in self.extremes)
         if ends:
             low, most = ends[0], max(map(abs, ends))
@@ -97,11 +108,13 @@ def measure(
     skip_weight: bool = False,
     bracket: Bracket | None = None,
 ) -> Measurements:
-    """Measure the matrix `array` [m, n], accurately enough to add `damping` or more.
+    """Measure a matrix [m, n] or its diagonal [n], accurately enough to add `damping` or more.
 
     `complete` asks for every eigenvalue. `skip_weight` stops at the profile of a probable weight.
     `bracket` is where the smallest eigenvalue is expected; a wrong one only costs time.
     """
+    if array.ndim == 1:
+        return measure_diagonal(array, precision, complete)
     if damping and array.shape[0] != array.shape[1]:
         raise DimensionMismatchError(
             f"{array.label} is {dims(array.shape)}, and only a square matrix can be damped. "
@@ -110,6 +123,7 @@ def measure(
     matrix, profile = load_matrix(array, precision)
     if profile.bad.total or (skip_weight and profile.asymmetry > WEIGHT_ASYMMETRY):
         return Measurements(profile)
+    damping = absolute(damping, profile.mean_eigenvalue)
     if not profile.symmetric:
         negative = _negative(matrix, profile, array.label)
         add_to_diagonal(matrix, damping)
@@ -117,6 +131,27 @@ def measure(
     if complete:
         return Measurements.of(profile, dense.all_eigenvalues(matrix))
     return measure_ends(matrix, profile, damping, bracket)
+
+
+def measure_diagonal(
+    array: LazyArray, precision: str | None = None, complete: bool = False
+) -> Measurements:
+    """Measure the diagonal matrix of the entries of `array`, which has any shape.
+
+    Each entry keeps its own digits, so rounding sets no noise floor above float64's resolution.
+    """
+    require_matrix(array.label, (array.size,), copies=2)
+    values, shape = array.load().ravel(), (array.size, array.size)
+    profile = Profile(
+        shape, array.dtype, precision or float_type(array.dtype), BadValues(), frobenius(values)
+    )
+    if not math.isfinite(profile.frobenius) and (bad := bad_values(array)).total:
+        return Measurements(profile._replace(bad=bad))
+    profile = profile._replace(trace=float(values.sum()), asymmetry=0.0, floor=profile.resolution)
+    if complete or array.size <= SORTED or values.min() < 0:
+        values.sort()
+        return Measurements.of(profile, values)
+    return Measurements(profile, (float(values.min()), float(values.max())))
 
 
 def _negative(matrix: Floats, profile: Profile, label: str) -> Bracket | None:

@@ -8,9 +8,10 @@ import numpy as np
 from kfac_cli.choices import DampingMode
 from kfac_cli.core.algebra import load_finite, require_shape
 from kfac_cli.core.solvers.dense import eigenpairs
-from kfac_cli.core.spectra.damping import Layer, Shifts
-from kfac_cli.core.spectra.measurements import Measurements, Status
+from kfac_cli.core.spectra.damping import Layer, Shifts, working_damping
+from kfac_cli.core.spectra.measurements import Measurements, Status, measure_diagonal
 from kfac_cli.core.spectra.profile import load_matrix
+from kfac_cli.core.spectra.relative import Relative, absolute, worded
 from kfac_cli.core.survey import require_finite
 from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, require_range
 from kfac_cli.model.arrays import Floats, LazyArray, is_square
@@ -59,12 +60,39 @@ def precondition(
         update[k] = qg @ ((qg.T @ blocks[k] @ qa) / scales) @ qa.T
     if unfit:
         works, cause = max(unfit)
-        state = f"at {option('damping', damping)}" if damping else "with no damping"
+        state = (
+            f"at damping {worded(damping)}"
+            if isinstance(damping, Relative)
+            else f"at {option('damping', damping)}"
+            if damping
+            else "with no damping"
+        )
         raise InvalidParameterError(
             f"{cause}, so the layer cannot be inverted {state}. "
             f"{option('damping', works)} works in {mode} mode."
         )
     return Update(values, update.reshape(values.shape), all_shifts)
+
+
+@np.errstate(all="ignore")
+def precondition_corrected(
+    gradient: LazyArray, qa: LazyArray, qg: LazyArray, corrected: LazyArray, damping: float
+) -> Update:
+    """EK-FAC's QG ((QG^T grad QA) / (lam + L)) QA^T, with lam `corrected` [out, in] or stacks."""
+    groups = _require_fit(gradient, qa, qg)
+    shape = groups, qg.shape[-1], qa.shape[-1]
+    fits = corrected.shape[-2:] == shape[1:] and corrected.size == gradient.size
+    require_shape(corrected, fits, f"{dims(shape[groups == 1 :])}, to fit its bases")
+    values, left, right, scales = (load_finite(x, copies=5) for x in (gradient, qg, qa, corrected))
+    shift = absolute(damping, float(scales.mean()))
+    found = measure_diagonal(corrected)
+    if not found.damped(shift).invertible:
+        raise InvalidParameterError(
+            f"the smallest of {corrected.label} is {scales.min():.3g}, so the layer cannot be "
+            f"inverted at damping {shift:g}. {option('damping', working_damping(found))} works."
+        )
+    update = left @ ((left.mT @ values.reshape(shape) @ right) / (scales + shift)) @ right.mT
+    return Update(values, update.reshape(values.shape), [Shifts(product=shift)])
 
 
 def _decompose(factor: LazyArray, precision: str | None) -> tuple[Measurements, Floats, Floats]:

@@ -9,6 +9,7 @@ import numpy as np
 from kfac_cli.choices import DampingMode
 from kfac_cli.core.spectra.damping import Layer
 from kfac_cli.core.spectra.measurements import Measurements
+from kfac_cli.core.spectra.relative import Relative, absolute
 from kfac_cli.limits import require_result
 from kfac_cli.model.arrays import BLOCK, Floats
 
@@ -34,6 +35,7 @@ def summarise(factor: Measurements, damping: float | None) -> Summary:
         if factor.singular_values is None:
             return Summary()
         return Summary(rank=int((factor.singular_values > floor).sum()), noise_floor=floor)
+    damping = damping and absolute(damping, factor.profile.mean_eigenvalue)
     definite = factor.damped(damping or 0.0).invertible
     return Summary(
         rank=int((values > floor).sum()),
@@ -68,7 +70,12 @@ def summarise_layer(layer: Layer, damping: float | None, mode: DampingMode) -> S
                 len(g) * np.log(a + shifts.a).sum() + len(a) * np.log(g + shifts.g).sum()
             )
     if damping is not None:
-        below = sum(int((part < damping).sum()) for part in _products(a, g)) / (len(a) * len(g))
+        level = (
+            shifts.a * shifts.g
+            if mode is DampingMode.FACTOR and isinstance(damping, Relative)
+            else damping
+        )
+        below = share_below(a, g, absolute(level, layer.mean_eigenvalue))
     if of_a.effective_rank is not None and of_g.effective_rank is not None:
         effective = of_a.effective_rank * of_g.effective_rank
     return Summary(
@@ -78,6 +85,12 @@ def summarise_layer(layer: Layer, damping: float | None, mode: DampingMode) -> S
         below_damping=below,
         logdet=logdet,
     )
+
+
+@np.errstate(all="ignore")
+def share_below(a: Floats, g: Floats, level: float) -> float:
+    """Of the eigenvalues of G (x) A."""
+    return sum(int((part < level).sum()) for part in _products(a, g)) / (len(a) * len(g))
 
 
 @np.errstate(all="ignore")

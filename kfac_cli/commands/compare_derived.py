@@ -1,0 +1,94 @@
+"""Compares derived arrays by what they do, which ties eigenvalues to the order of their basis."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kfac_cli.core.differences.bases import align, rayleigh
+from kfac_cli.core.differences.comparison import Comparison, Verdict
+from kfac_cli.model.arrays import Array, Floats, InMemory
+from kfac_cli.model.blocks import Entry, Part
+from kfac_cli.model.snapshot import Snapshot
+from kfac_cli.model.views import transposed
+
+
+class Derived:
+    """The derived arrays of two sources."""
+
+    def __init__(self, snapshots: Sequence[Snapshot]) -> None:
+        self.blocks = {x: block for s in snapshots for block in s.blocks for x in block.derived}
+        self.bases: dict[Entry, tuple[Verdict, Array | None]] = {}
+
+    def explain(self, left: Entry, right: Entry, comparison: Comparison) -> Verdict | None:
+        """None unless both are eigenvectors or eigenvalues, of one shape."""
+        if (
+            not (left in self.blocks and right in self.blocks)
+            or left.array.shape != right.array.shape
+        ):
+            return None
+        mine, theirs = self.blocks[left], self.blocks[right]
+        if left is mine.corrected and right is theirs.corrected:
+            axes = list(zip(mine.axes, theirs.axes, strict=False))
+            return self._values(
+                left, right, axes if len(axes) == left.array.ndim else [], comparison
+            )
+        a, b = (
+            next((p for p in self.blocks[x].parts if x in p.derived), Part()) for x in (left, right)
+        )
+        if left is a.eigenvectors and right is b.eigenvectors:
+            return self._basis(a, b, comparison)[0]
+        if left is a.eigenvalues and right is b.eigenvalues:
+            free = comparison.up_to_scale or mine.upkeep.scaled != theirs.upkeep.scaled
+            return self._values(left, right, [(a, b)], comparison._replace(up_to_scale=free))
+        return None
+
+    def _values(
+        self, left: Entry, right: Entry, axes: list[tuple[Part, Part]], comparison: Comparison
+    ) -> Verdict:
+        actual = left.array
+        for axis, parts in enumerate(axes):
+            order = self._basis(*parts, comparison)[1]
+            if order is not None and len(order) == actual.shape[axis]:
+                actual = InMemory(np.take(actual.read(), order, axis))
+        return comparison.explain(actual, right.array)
+
+    def _basis(self, a: Part, b: Part, comparison: Comparison) -> tuple[Verdict, Array | None]:
+        """The verdict, and if that is a pass, the order of the columns."""
+        left, right = a.eigenvectors, b.eigenvectors
+        if not (left and right and left.array.shape == right.array.shape):
+            return Verdict("shape"), None
+        if left not in self.bases:
+            comparison = comparison._replace(up_to_scale=False)
+            self.bases[left] = self._aligned(left, right, (a, b), comparison)
+        return self.bases[left]
+
+    def _aligned(
+        self, left: Entry, right: Entry, parts: tuple[Part, Part], comparison: Comparison
+    ) -> tuple[Verdict, Array | None]:
+        if (plain := comparison.judge(left.array, right.array)).status != "different":
+            return plain, None
+        theirs = self._weights(right, parts[1])
+        mine = self._weights(left, parts[0]) if theirs is None else None
+        aligned = align(left.array, right.array, (mine, theirs))
+        for pair in filter(None, (aligned.columns, aligned.operators)):
+            if (verdict := comparison.judge(*pair)).passed:
+                return verdict._replace(status="close"), aligned.order
+        # A transposed basis, too, may have other signs, which are then its rows'.
+        hint = comparison.explain(left.array, right.array).hint
+        turned = align(transposed(left.array), right.array, (None, None))
+        hint = "transposed" if comparison.judge(*turned.columns).passed else hint
+        return verdict._replace(scale=plain.scale, hint=hint), None
+
+    def _weights(self, basis: Entry, part: Part) -> Floats | None:
+        """An eigenvalue for each column, from the best evidence that its side has."""
+        shape, block = basis.array.shape, self.blocks[basis]
+        if part.eigenvalues and part.eigenvalues.array.shape == shape[:-1]:
+            return part.eigenvalues.array.load()
+        if part.covariance and part.covariance.array.shape == shape:
+            return rayleigh(basis.array, part.covariance.array)
+        axis, corrected = block.axes.index(part), block.corrected
+        if corrected and len(shape) == 2 and corrected.array.shape[axis:][:1] == shape[:1]:
+            return np.asarray(
+                np.moveaxis(corrected.array.load(), axis, 0).reshape(shape[0], -1).mean(axis=1)
+            )
+        return None

@@ -1,0 +1,1 @@
+"""Holds what a library derives from its factors against those factors."""
