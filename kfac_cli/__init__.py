@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from kfac_cli.commands.check import check
     from kfac_cli.commands.compare import compare
     from kfac_cli.commands.condition import condition
+    from kfac_cli.commands.history import history
     from kfac_cli.commands.inspect import inspect
     from kfac_cli.commands.load import load
     from kfac_cli.commands.spectrum import spectrum
@@ -66,6 +67,7 @@ __all__ = [
     "exponential_moving_average",
     "frobenius_norm",
     "grouped_conv_kfac",
+    "history",
     "inspect",
     "kronecker_factors",
     "kronecker_product_approx",
@@ -78,7 +80,7 @@ __all__ = [
 ]
 
 
-_COMMANDS = "check", "compare", "condition", "inspect", "load", "spectrum"
+_COMMANDS = "check", "compare", "condition", "history", "inspect", "load", "spectrum"
 _HOMES = {"Finding": "model.result", "Result": "model.result"}
 _HOMES |= {name: f"commands.{name}" for name in _COMMANDS}
 _MODULES = ("testing",)

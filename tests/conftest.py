@@ -18,8 +18,8 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "torch" in item.fixturenames:
-            item.add_marker("torch")
+        for need in {"torch", "browser"}.intersection(item.fixturenames):
+            item.add_marker(need)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -225,3 +225,56 @@ def soap(steps, seed=0, shrink=1.0, beta=0.95, period=5):
         "state": {0: state},
         "param_groups": [{"params": [0], "precondition_frequency": period}],
     }
+
+
+def training(fault=None, start=45, every=10, stop=80, layers=3, seed=0, identity=False):
+    """Checkpoints of a toy Shampoo with a model. `fault` strikes `fc1` from step `start`."""
+    rng, beta, period, saved = np.random.default_rng(seed), 0.9, 5, {}
+    weights = [rng.standard_normal((6, 5)) for _ in range(layers)]
+    mixing = rng.standard_normal((6, 6))
+
+    def blank():
+        return [[identity * np.eye(n, dtype="f4") for n in (6, 5)] for _ in weights]
+
+    factors, roots, count = blank(), [[np.eye(6), np.eye(5)] for _ in weights], 0
+    for step in range(1, stop + 1):
+        if fault == "restarted" and step == start:
+            factors, count = blank(), 0
+        count += 1
+        for i, weight in enumerate(weights):
+            ill = fault if i == 1 and step >= start else None
+            g = mixing @ rng.standard_normal((6, 5)) * (1e-6 if identity else 1)
+            g *= {"no-gradient": 0, "non-finite": np.nan}.get(ill, 1)
+            g *= 100 if fault == "spike" and step == start else 1
+            if fault == "blow-up" and step >= start:
+                g *= 1 if ill else 2.0 ** (step - start)
+                weight *= 1.4 if ill else 1
+            if ill == "frozen" or (fault == "born frozen" and i == 1):
+                continue
+            weight -= 1e-3 * np.sign(g)
+            pairs = zip(factors[i], (g, g.T), strict=True)
+            factors[i] = [np.float32(beta * m + (1 - beta) * x @ x.T) for m, x in pairs]
+            if count % period == 0 and ill != "stale":
+                roots[i] = [m + np.eye(len(m)) * count for m in factors[i]]  # it need only change
+        if step % every == 0:
+            held = [
+                {"factor_matrices": x, "inv_factor_matrices": y}
+                for x, y in zip(factors, roots, strict=True)
+            ]
+            names = [f"fc{i}.weight" for i in range(layers)]
+            group = {"params": [*range(layers)], "param_names": names, "betas": (0.9, beta)}
+            group |= {"precondition_frequency": period, "epsilon": 1e-20, "lr": 0.1}
+            state = {i: {"step": count, "block_0": {"shampoo": x}} for i, x in enumerate(held)}
+            model = {name: np.float32(weight) for name, weight in zip(names, weights, strict=True)}
+            saved[step] = {
+                "step": step,
+                "model": model,
+                "optimizer": {"state": state, "param_groups": [group]},
+            }
+    return saved
+
+
+def save_run(folder, checkpoints, name="step_{}.pkl"):
+    Path(folder).mkdir(exist_ok=True, parents=True)
+    for step, checkpoint in checkpoints.items():
+        Path(folder, name.format(step)).write_bytes(pickle.dumps(checkpoint))

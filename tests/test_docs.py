@@ -14,7 +14,7 @@ import pytest
 import kfac_cli
 from kfac_cli import layouts
 from kfac_cli.cli.app import COMMANDS, MATRIX_COMMANDS
-from kfac_cli.rules import RULES
+from kfac_cli.rules import HISTORY_RULES, RULES
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -88,6 +88,7 @@ def test_docs_cover_every_command_and_rule():
         assert f"kfac {name} " in reference
     guide = (ROOT / "docs" / "troubleshooting.md").read_text()
     assert all(f"`{rule.name}`" in guide for rule in RULES)
+    assert all(f"`{name}`" in (ROOT / "docs" / "history.md").read_text() for name in HISTORY_RULES)
 
 
 def test_links_lead_somewhere():

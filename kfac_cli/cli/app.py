@@ -25,6 +25,7 @@ COMMANDS: dict[str, Command] = {
     "condition": diagnose.condition,
     "spectrum": diagnose.spectrum,
     "check": diagnose.check,
+    "history": diagnose.history,
     "compare": diagnose.compare,
     "regularize": transform.regularize,
     "precondition": transform.precondition,

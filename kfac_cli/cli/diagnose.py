@@ -1,7 +1,8 @@
 """The commands that report on arrays."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 from typer import Argument, Option
 
@@ -11,6 +12,7 @@ from kfac_cli.cli.options import (
     Cluster,
     Cores,
     Dampings,
+    Gating,
     Layers,
     NamesFile,
     Selecting,
@@ -18,7 +20,9 @@ from kfac_cli.cli.options import (
     Viewing,
     Writing,
 )
+from kfac_cli.cli.view import View, print_last_good
 from kfac_cli.errors import KfacError
+from kfac_cli.model.result import Column, Result
 
 Limit = Annotated[
     float | None, Option(metavar="K", help="Exit 1 if a condition number is above K.")
@@ -98,12 +102,7 @@ def check(
     sources: Sources,
     damped: Dampings,
     max_condition: Limit = None,
-    strict: Annotated[
-        bool | None, Option("--strict/--no-strict", help="Exit 1 on warnings too.")
-    ] = None,
-    ignore: Annotated[
-        list[str] | None, Option(metavar="RULE", help="Skip this rule. Repeatable.")
-    ] = None,
+    gate: Gating,
     names: NamesFile = None,
     selection: Selecting,
     view: Viewing,
@@ -122,21 +121,65 @@ def check(
     Example:  kfac check dump/ --damping 1e-3
     """
     from kfac_cli.commands import check as command
+
+    given = keywords(selection, workers, damped, gate, names=names, max_condition=max_condition)
+    return _gated(view, command.COLUMNS, partial(command.check, *sources), given)
+
+
+def history(
+    *,
+    sources: Annotated[
+        list[str], Argument(metavar="SOURCE...", help="A run's folder, or its checkpoints.")
+    ],
+    layers: Annotated[
+        bool, Option("--layers", help="A row for each checkpoint and layer.")
+    ] = False,
+    last_good: Annotated[
+        bool, Option("--last-good", help="Print that checkpoint's path alone.")
+    ] = False,
+    gate: Gating,
+    names: NamesFile = None,
+    selection: Selecting,
+    view: Viewing,
+    workers: Cluster,
+) -> int:
+    """When a run went bad, where, and why.
+
+    \b
+    Errors:  non-finite, restarted, blow-up, frozen, no-gradient, stale. They
+             exit 1, and the first is the likeliest cause.
+    Formula: each layer's weight norm and factors, against the run's own past.
+    Shapes:  checkpoints as files or folders, with the model if it was saved.
+    Example: kfac history run/ --html report.html
+    """
+    from kfac_cli.commands import history as command
+    from kfac_cli.commands.history_report import COLUMNS, LAYER_COLUMNS
+
+    given = keywords(selection, workers, gate, names=names, layers=layers)
+    if last_good:
+        return print_last_good(command.history(*sources, **given))
+    return _gated(
+        view, LAYER_COLUMNS if layers else COLUMNS, partial(command.history, *sources), given
+    )
+
+
+def _gated(
+    view: View, columns: Sequence[Column], command: Callable[..., Result], given: dict[str, Any]
+) -> int:
+    """Run a command whose config may also say how it is shown."""
     from kfac_cli.rules.config import load_config
 
     try:
-        loaded = load_config(selection.config)
+        loaded = load_config(given["config"])
     except KfacError as error:
-        return view.show(command.COLUMNS, partial(_fail, error), verdicts=True)
+        return view.show(columns, partial(_fail, error), verdicts=True)
     view = view._replace(
         show_skipped=bool(loaded.choose("show-skipped", view.show_skipped or None))
     )
     if view.format is None and view.field is None:
         format = Format.JSON if loaded.choose("json") else loaded.choose("format")
         view = view._replace(format=format, field=loaded.choose("field"))
-    given = keywords(selection, workers, damped, names=names, strict=strict)
-    given |= {"max_condition": max_condition, "ignore": ignore or (), "config": loaded}
-    return view.show(command.COLUMNS, partial(command.check, *sources, **given), verdicts=True)
+    return view.show(columns, partial(command, **given | {"config": loaded}), verdicts=True)
 
 
 def compare(

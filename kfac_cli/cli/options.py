@@ -57,7 +57,7 @@ Globs = list[str] | None
 
 def _view(
     format: Annotated[
-        Format | None, Option(help="junit and github are for check. [default: table]")
+        Format | None, Option(help="junit and github are for check and history. [default: table]")
     ] = None,
     json: Annotated[bool, Option("--json", help="Short for --format json.")] = False,
     field: Annotated[
@@ -91,6 +91,18 @@ class Damped(NamedTuple):
     relative_damping: RelativeDamping = None
     damping_mode: Mode = None
     curvature: Kind = None
+
+
+class Gate(NamedTuple):
+    strict: Annotated[
+        bool | None, Option("--strict/--no-strict", help="Exit 1 on warnings too.")
+    ] = None
+    ignore: Annotated[
+        list[str] | None, Option(metavar="RULE", help="Skip this rule. Repeatable.")
+    ] = None
+    html: Annotated[
+        str | None, Option(metavar="FILE", help="Also write the report as one HTML page.")
+    ] = None
 
 
 def _output(
@@ -142,6 +154,7 @@ def _cores(jobs: Jobs = None) -> "Workers":
 
 
 Dampings = Annotated[Damped, Group(Damped)]
+Gating = Annotated[Gate, Group(Gate)]
 Viewing = Annotated[View, Group(_view)]
 Selecting = Annotated["Selection", Group(_selection)]
 Writing = Annotated["Output", Group(_output)]

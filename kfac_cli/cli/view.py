@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kfac_cli.choices import Format
 from kfac_cli.errors import InvalidParameterError, KfacError, OutputError
-from kfac_cli.model.result import Column, Result
+from kfac_cli.model.result import Column, History, Result
 from kfac_cli.render import render
 from kfac_cli.render.data import skipped_lines
 from kfac_cli.spelling import as_flags
@@ -20,6 +20,19 @@ FOR_CI = Format.JUNIT, Format.GITHUB
 def say(kind: str, message: str) -> None:
     with suppress(OSError):
         print(f"{kind}: {plain(message)}", file=sys.stderr)
+
+
+def print_last_good(result: History) -> int:
+    """Exit 0 if there is such a checkpoint, whatever came after it."""
+    result = result.spelt(as_flags)
+    for kind in ("warning", "error"):
+        for text in result.said(kind):
+            say(kind, text)
+    if result.last_good_source is None:
+        say("error", "no checkpoint is from before the fault began.")
+        return 2 if result.errors else 1
+    sys.stdout.buffer.write(os.fsencode(result.last_good_source) + b"\n")
+    return 0
 
 
 class View(NamedTuple):
@@ -42,7 +55,9 @@ class View(NamedTuple):
                 f"The columns are {', '.join(keys)}."
             )
         if format in FOR_CI and not verdicts:
-            raise InvalidParameterError(f"--format {format} is for `kfac check`.")
+            raise InvalidParameterError(
+                f"--format {format} is for `kfac check` and `kfac history`."
+            )
         try:
             result = command()
         except KfacError as error:

@@ -1,13 +1,13 @@
 """`check`: runs the rules on every array, factor and layer of some sources."""
 
 import math
-import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from kfac_cli.choices import Curvature, optional
 from kfac_cli.commands.check_cases import array_cases, factor_cases
+from kfac_cli.commands.check_chart import check_chart
 from kfac_cli.commands.check_derived import (
     corrected_cases,
     derived_cases,
@@ -16,12 +16,13 @@ from kfac_cli.commands.check_derived import (
 )
 from kfac_cli.commands.curvature import FORMULA, on_relative, require_compatible, unavailable
 from kfac_cli.commands.keywords import checked_keywords
+from kfac_cli.commands.output import require_page, with_page
 from kfac_cli.commands.selection import (
     Selection,
     find_factors,
 )
 from kfac_cli.commands.skipped import left_out
-from kfac_cli.commands.sources import Names, Source, Sources
+from kfac_cli.commands.sources import FilePath, Names, Source, Sources
 from kfac_cli.core.spectra.damping import FORMULAS
 from kfac_cli.core.spectra.relative import as_parameters, worded
 from kfac_cli.model.result import Column, Finding, Result, Row, Said, troubled
@@ -62,12 +63,13 @@ def check(
     max_condition: float | None = None,
     strict: bool | None = None,
     ignore: Sequence[str] = (),
-    config: str | os.PathLike[str] | Config | None = None,
+    config: FilePath | Config | None = None,
     select: Sequence[str] = (),
     exclude: Sequence[str] = (),
     raw: bool = False,
     precision: str | None = None,
     names: Names = None,
+    html: FilePath | None = None,
     jobs: int | None = None,
     scheduler: str | None = None,
 ) -> Result:
@@ -79,10 +81,8 @@ def check(
         damping, relative_damping, damping_mode, max_condition, precision, ignore=ignore
     )
     config = load_config(config)._replace(flags=flags)
-    given: Row = {"select": select, "exclude": exclude, "raw": raw}
-    selection = Selection(
-        *(config.choose(key, value or None) or value for key, value in given.items())
-    )
+    selection = Selection(*config.selection(select, exclude, raw))
+    require_page(html)
     workers = Workers(config.choose("jobs", jobs), config.choose("scheduler", scheduler))
     strict = bool(config.choose("strict", strict))
     kind = optional(Curvature, "curvature", config.choose("curvature", curvature))
@@ -142,7 +142,10 @@ def check(
         strict=strict,
         gate_failed=(empty and strict) or any(f.severity == "error" or strict for f in findings),
     )
-    return replace(result, closing=_closing(cases, result)).delivered()
+    chart = None if html is None else check_chart(cases, rows, findings)
+    return with_page(
+        replace(result, closing=_closing(cases, result), chart=chart), html
+    ).delivered()
 
 
 def _rows(cases: Sequence[Case], findings: list[Finding], snapshots: list[Snapshot]) -> list[Row]:

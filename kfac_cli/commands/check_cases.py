@@ -48,7 +48,7 @@ def array_cases(
                 else Said("error", p.message)
             )
         for entry in filter(selection.covers, s.others + s.beside):
-            jobs[entry] = Job(partial(_unmeant, entry.array, entry.nature), entry.array.label)
+            jobs[entry] = Job(partial(unmeant, entry.array, entry.nature), entry.array.label)
         names = [entry.name for entry in s.others if entry in jobs]
         remarks += passed_over(s.source, names, "not factors, so only searched for NaN and Inf")
     (found, errors), beside = (
@@ -68,7 +68,7 @@ def array_cases(
     ], remarks + errors
 
 
-def _unmeant(array: LazyArray, nature: Nature) -> BadValues:
+def unmeant(array: LazyArray, nature: Nature) -> BadValues:
     """Its NaN and Inf, unless they are the infinities of a constant or an attention mask."""
     bad = bad_values(array)
     if (
@@ -125,7 +125,7 @@ def factor_cases(
             if (
                 f.block.presumed
                 and profile.bad.total
-                and not _unmeant(f.entry.array, f.entry.nature).total
+                and not unmeant(f.entry.array, f.entry.nature).total
             ):
                 wholes.append(
                     ArrayCase(*f.entry.key, settings[f], profile.dtype, BadValues(), False)

@@ -50,7 +50,7 @@ IN_OBJECTS: list[Layout] = [
 ]
 IN_FOLDERS: list[Layout] = [kronfluence, bergson]
 # Where training loops keep their step.
-STEPS = "global_step", "step", "steps", "iteration", "iter_num", "iter"
+STEPS = "global_step", "step", "iteration", "iter_num", "iter"
 
 
 class Reading(NamedTuple):

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from kfac_cli.choices import DampingMode
 from kfac_cli.layouts.claim import Claim, whole_number
-from kfac_cli.layouts.models import weight_named
 from kfac_cli.layouts.optimiser import settings
 from kfac_cli.model.blocks import Block, Library
 from kfac_cli.model.tree import Node
@@ -22,19 +21,13 @@ def find(tree: Node) -> Iterator[Node]:
 
 def read(claim: Claim) -> tuple[Library, list[Block]]:
     root, blocks, unset = claim.root, [], list[str]()
-    # Its averages start from the identity, and it saves nothing that it derives.
-    upkeep = Upkeep(True, whole_number(root["steps"]), decay=root["factor_decay"].number)
+    steps, decay = whole_number(root["steps"]), root["factor_decay"].number
+    upkeep, rates = Upkeep(True, steps, decay=decay, from_identity=True), _rates(claim.scope)
     for node in root["layers"].holding("A", "G"):
         module = root["layers"].path_to(node)
         a, g = (claim.square(node[side], name=join(module, side)) for side in "AG")
         absent = [join(module, side) for side in "AG" if node[side] and not node[side].content]
-        weight = weight_named(claim.models, f"{module}.weight")
-        claim.owners |= {weight: module} if weight else {}
-        facts = {
-            "upkeep": upkeep,
-            "settings": settings(root),
-            "parameter": weight.path if weight else "",
-        }
+        facts = {"upkeep": upkeep, "settings": settings(root) | rates.get(f"{module}.weight", {})}
         blocks.append(claim.layer(module, a, g, absent=tuple(map(claim.name, absent)), **facts))
         unset += absent
     damping, action = claim.root["damping"].number, "factors as stored"
@@ -44,3 +37,9 @@ def read(claim: Claim) -> tuple[Library, list[Block]]:
     if unset:
         action += f"; not computed yet (None): {some(unset)}"
     return Library("kfac-pytorch", action, DampingMode.EXACT, damping), blocks
+
+
+def _rates(file: Node) -> dict[str, dict[str, float]]:
+    """The settings of each named parameter, in the optimiser that takes the steps."""
+    groups = [group for node in file.holding("param_groups") for group in node["param_groups"]]
+    return {str(name.value): settings(group) for group in groups for name in group["param_names"]}

@@ -21,8 +21,7 @@ class Parameter(NamedTuple):
 
     def block(self, home: Node, parts: Iterable[Part], **more: Any) -> Block:
         """The curvature at `home`, which is this parameter's state or a piece of it."""
-        momentum = next((home[key].path for key in MOMENTA if home[key].content), "")
-        more |= {"layer": self.layer, "parameter": self.weight, "momentum": momentum}
+        more |= {"layer": self.layer, "parameter": self.weight}
         return Block(
             home.path, tuple(parts), settings=settings(self.group), owner=self.state.path, **more
         )

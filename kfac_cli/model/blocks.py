@@ -98,9 +98,7 @@ class Block:
     unscaled: bool = False  # `corrected` is a sum whose count is lost
     owner: str = ""  # shared by the blocks that an optimiser cuts one parameter into
     summed_in: str | None = None  # the type of its factors' terms, if that is not their own
-    # The names of the weight and of its momentum, where those are saved beside it.
-    parameter: str = ""
-    momentum: str = ""
+    parameter: str = ""  # the name of its weight, where that is saved beside it
     settings: Mapping[str, float] = field(default_factory=dict)  # such as its learning rate
     presumed: bool = False  # only its shape says that it is a factor, so it may be a weight
     weight: bool = False  # it is square, and yet its name or its company says that it is a weight

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 from kfac_cli.errors import KfacError
+from kfac_cli.model.chart import Chart
 from kfac_cli.spelling import Spelling, as_flags, as_keywords
 from kfac_cli.text import natural
 
@@ -37,10 +38,13 @@ class Finding:
     damping: float | None = None
     layer: str | None = None
     rank: int | None = None
+    step: int | None = None
 
     @property
     def title(self) -> str:
         """Its name, after the one in the user's model where that says more."""
+        if self.step is not None:
+            return f"{self.layer or self.name or 'the run'} at step {self.step}"
         return (
             self.name
             if not self.layer or self.layer in self.name
@@ -116,6 +120,7 @@ class Result:
     files: Mapping[str, str] = field(default_factory=dict)  # each source's path
     strict: bool = False
     gate_failed: bool = False
+    chart: Chart | None = None
 
     def __post_init__(self) -> None:
         rows = [{key: _plain(row[key]) for key, _ in self.columns} for row in self.rows]
@@ -188,6 +193,11 @@ class Result:
 
         return document(self.spelt(as_flags))
 
+    def to_html(self) -> str:
+        from kfac_cli.render.html import page
+
+        return page(self.spelt(as_flags))
+
     def __str__(self) -> str:
         from kfac_cli.render.table import as_text
 
@@ -196,6 +206,15 @@ class Result:
     def __repr__(self) -> str:
         tally = f"{len(self.rows)} rows, {len(self.findings)} findings"
         return f"<{self.command} result: passed={self.passed}, {tally}>"
+
+
+@dataclass(frozen=True, repr=False)
+class History(Result):
+    """It adds the steps of the first checkpoint with an error, and of the last sound one."""
+
+    first_bad: int | None = None
+    last_good: int | None = None
+    last_good_source: str | None = None
 
 
 def _plain(value: Any) -> Any:

@@ -21,6 +21,7 @@ class Upkeep(NamedTuple):
     relative_epsilon: float = 0.0  # of the largest eigenvalue
     scaled: bool = False  # it derives from some multiple of T
     iterative: bool = False  # a refresh only approaches the answer
+    from_identity: bool = False  # its averages begin as the identity, and not as zero
 
     @property
     def begun(self) -> bool:

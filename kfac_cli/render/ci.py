@@ -1,4 +1,4 @@
-"""`check` for CI systems: JUnit XML, and GitHub Actions annotations."""
+"""`check` and `history` for CI systems: JUnit XML, and GitHub Actions annotations."""
 
 from collections import defaultdict
 from xml.etree import ElementTree
@@ -14,12 +14,16 @@ def junit(result: Result) -> str:
         for key in finding.arrays:
             against[key].append(finding)
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", name="kfac check")
+    suite = ElementTree.SubElement(root, "testsuite", name=f"kfac {result.command or 'check'}")
     failures = 0
     for row in result.rows:
-        names = {"classname": plain(row["source"]), "name": plain(row["name"])}
+        name = row.get("layer") or row.get("name") if "step" in row else row["name"]
+        names = {
+            "classname": plain(row["source"]),
+            "name": plain(name or f"step {row.get('step')}"),
+        }
         case = ElementTree.SubElement(suite, "testcase", names)
-        findings = against[row["source"], row["name"]]
+        findings = against[row["source"], row.get("name", "")]
         failing = [f for f in findings if f.severity == "error" or result.strict]
         if failing:
             failures += 1

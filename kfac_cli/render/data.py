@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kfac_cli.model.result import Result
+from kfac_cli.model.result import History, Result
 from kfac_cli.text import plain
 
 SCHEMA = 1
@@ -22,7 +22,17 @@ def document(result: Result) -> dict[str, Any]:
     findings = [
         {
             key: getattr(f, key)
-            for key in ("rule", "severity", "source", "name", "message", "damping", "layer", "rank")
+            for key in (
+                "rule",
+                "severity",
+                "source",
+                "name",
+                "message",
+                "damping",
+                "layer",
+                "rank",
+                "step",
+            )
         }
         for f in result.findings
     ]
@@ -37,6 +47,10 @@ def document(result: Result) -> dict[str, Any]:
         "summary": result.summary,
         "errors": result.errors,
     }
+    if isinstance(result, History):
+        whole |= {
+            key: getattr(result, key) for key in ("first_bad", "last_good", "last_good_source")
+        }
     return {key: _strict(value) for key, value in whole.items()}
 
 
@@ -77,6 +91,7 @@ def as_markdown(result: Result) -> str:
     text = _markdown_table(keys, ([row[key] for key in keys] for row in result.rows))
     if result.findings:
         keys = ["severity", "rule", "source", "name", "message"]
+        keys += ["step", "layer"] if isinstance(result, History) else []
         text += "\n" + _markdown_table(
             keys, ([getattr(f, k) for k in keys] for f in result.findings)
         )

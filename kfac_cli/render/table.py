@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import os
 from collections.abc import Sequence
 from typing import NamedTuple, TextIO
 
@@ -10,9 +11,10 @@ from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
-from kfac_cli.model.result import Column, Histogram, Result, Row
+from kfac_cli.model.result import Column, Histogram, History, Result, Row
 from kfac_cli.render.data import skipped_lines
 from kfac_cli.render.findings import write_findings
+from kfac_cli.render.history import checkpoint_lines, write_story
 from kfac_cli.render.page import STYLES, Page, show
 from kfac_cli.text import plain
 
@@ -27,12 +29,15 @@ def as_text(result: Result) -> str:
 
 
 def write_table(result: Result, stream: TextIO, show_skipped: bool = False) -> None:
-    page = Page(stream)
+    page, story = Page(stream), isinstance(result, History)
     for i, line in enumerate(result.heading):
-        page.paragraph(line, "dim" if i or result.verdicts else "bold", hang="  ")
+        page.paragraph(line, "dim" if i or (result.verdicts and not story) else "bold", hang="  ")
     for line in map(str, result.layouts):
         page.paragraph(line, "dim", hang="  ")
-    if result.verdicts:
+    if story:
+        write_story(page, result)
+        _write_checkpoints(page, result)
+    elif result.verdicts:
         write_findings(page, result)
     else:
         _write_rows(page, result)
@@ -70,6 +75,27 @@ def _write_rows(page: Page, result: Result) -> None:
             _write_record(page, columns, rows[0])
         else:
             _write_grid(page, columns, rows)
+
+
+def _write_checkpoints(page: Page, result: Result) -> None:
+    source, step, *columns = result.columns
+    rows = result.rows
+    if result.parameters["layers"]:
+        rows = [row | {"layer": row["layer"] or row["name"]} for row in rows]
+        columns = [
+            c
+            for key in ("layer", "trace", "weight_norm", "change", "status", "rules")
+            for c in columns
+            if c.key == key
+        ]
+        columns.insert(1, step)
+    else:
+        columns = [source, step, *columns]
+        rows = checkpoint_lines(
+            [row | {"source": os.path.basename(row["source"].rstrip("/"))} for row in rows]
+        )
+    page.line()
+    _write_grid(page, [c for c in columns if any(row[c.key] is not None for row in rows)], rows)
 
 
 def _located(row: Row) -> str:

@@ -33,6 +33,7 @@ RULES: Sequence[Rule] = (
     LowPrecision(),
     Flat(),
 )
+HISTORY_RULES = "non-finite", "restarted", "blow-up", "frozen", "no-gradient", "stale"
 
 
 def apply_rules(cases: Sequence[Case]) -> list[Finding]:

@@ -12,7 +12,7 @@ from kfac_cli.choices import Curvature, DampingMode, FloatType, Format, choose, 
 from kfac_cli.core.spectra.relative import either
 from kfac_cli.errors import InvalidParameterError, require_range
 from kfac_cli.layouts.declared import LAYER, Declared
-from kfac_cli.rules import RULES
+from kfac_cli.rules import HISTORY_RULES, RULES
 from kfac_cli.rules.settings import Settings
 from kfac_cli.spelling import as_flags, option
 from kfac_cli.text import matches, nearest, some
@@ -66,6 +66,12 @@ class Config(NamedTuple):
 
     def unused(self, names: Sequence[str]) -> list[str]:
         return [glob for globs, _ in self.overrides for glob in globs if not matches([glob], names)]
+
+    def selection(
+        self, select: Sequence[str], exclude: Sequence[str], raw: bool
+    ) -> tuple[Sequence[str], Sequence[str], bool]:
+        globs = self.choose("select", select or None), self.choose("exclude", exclude or None)
+        return globs[0] or (), globs[1] or (), raw or bool(self.choose("raw"))
 
     def choose(self, key: str, given: Any = None) -> Any:
         """What the caller has `given`, or else the file's value."""
@@ -192,7 +198,7 @@ def checked_settings(*given: Any, ignore: Sequence[str]) -> Settings:
     """From the two dampings, their mode, the limit and the precision. Each may be None."""
     damping, (mode, limit, precision) = either(*given[:2]), given[2:]
     require_range("max_condition", limit, 1)
-    known = [rule.name for rule in RULES]
+    known = [*dict.fromkeys([*(rule.name for rule in RULES), *HISTORY_RULES])]
     for name in ignore:
         if name not in known:
             hint = nearest(name, known, 1) or f" The rules are {', '.join(known)}."

@@ -21,6 +21,8 @@ STREAMING_MEMORY = 110 * 2**20
 PROCESS_WORK = 2 * 2048**3
 # BLAS works on one thread below this width whatever it is allowed.
 TINY = 64
+# More threads than this that only read would wait on the disk and on one another.
+READERS = 8
 
 
 @dataclass
@@ -64,7 +66,7 @@ class Workers(NamedTuple):
         # The widest first, so that no worker is left with a long job at the end.
         order = sorted(range(len(jobs)), key=lambda i: -jobs[i].width)
         ordered = [jobs[i] for i in order]
-        if self.scheduler:
+        if self.scheduler and jobs:
             from kfac_cli.workers import cluster
 
             results = cluster.run(self.scheduler, ordered, False)
@@ -72,6 +74,17 @@ class Workers(NamedTuple):
             results = self._locally(ordered)
         done = dict(zip(order, track(results, len(jobs), label), strict=True))
         return [done[i] for i in range(len(jobs))]
+
+    def stream(self, jobs: Sequence[Job[T]], label: str) -> Iterator[T | KfacError]:
+        """As `each`, for jobs that mostly read. Only a few results are held at a time."""
+        if self.scheduler:
+            from kfac_cli.workers import cluster
+
+            yield from track(cluster.run(self.scheduler, jobs, True), len(jobs), label)
+            return
+        with local.blas_threads(1):
+            threads = max(1, min(self.jobs or cpu_allowance(), len(jobs), READERS))
+            yield from track(local.on_threads(jobs, threads), len(jobs), label)
 
     def _locally(self, jobs: list[Job[T]]) -> Iterator[T | KfacError]:
         cpus, work = self.jobs or cpu_allowance(), sum(job.width**3 for job in jobs)

@@ -1,0 +1,133 @@
+"""Reads one checkpoint for `history`: each array once, keeping only its gist."""
+
+import math
+import os
+from collections import defaultdict
+
+from kfac_cli.commands.check_cases import unmeant
+from kfac_cli.commands.history_sources import Candidate
+from kfac_cli.commands.selection import Selection
+from kfac_cli.commands.skipped import left_out
+from kfac_cli.commands.sources import Names, Sources, described
+from kfac_cli.core.precision import EPS, coarsest, float_type
+from kfac_cli.core.runs.gists import Gist, gist
+from kfac_cli.core.runs.tracks import Axis, Reading, State
+from kfac_cli.errors import NothingFoundError, SourceError
+from kfac_cli.layouts.weights import weights_of
+from kfac_cli.model.blocks import Block, Entry, Part
+from kfac_cli.model.result import Remark, Said
+from kfac_cli.model.snapshot import Snapshot
+from kfac_cli.model.store import Address
+from kfac_cli.text import matches
+
+
+def read_checkpoint(
+    candidate: Candidate, selection: Selection, names: Names, folder: str
+) -> tuple[Reading, list[Remark]]:
+    """`folder` is the caller's working directory, which a worker on a cluster does not share."""
+    if isinstance(address := candidate.source, Address) and folder != os.getcwd():
+        candidate = candidate._replace(
+            source=address._replace(path=os.path.join(folder, address.path))
+        )
+    with Sources(selection.raw, selection.config, names) as opened:
+        return _Reader(candidate.open(opened), selection).read()
+
+
+class _Reader:
+    def __init__(self, snapshot: Snapshot, selection: Selection) -> None:
+        self.snapshot, self.selection = snapshot, selection
+        self.gists, self.layers = dict[Entry, Gist](), dict[Entry, str | None]()
+
+    def read(self) -> tuple[Reading, list[Remark]]:
+        snapshot, selection = self.snapshot, self.selection
+        # A square matrix that has only its shape to go by counts only where there is nothing else.
+        blocks = [b for b in snapshot.blocks if b.entries and not b.weight]
+        blocks = [b for b in blocks if not b.presumed] or blocks
+        weights, spare = weights_of(snapshot)
+        owners = defaultdict[str, list[Block]](list)
+        for block in filter(self._covers, blocks):
+            owners[block.owner or block.name].append(block)
+        for problem in snapshot.problems:
+            if problem.floats and selection.covers(problem):
+                raise SourceError(problem.message)
+        if not blocks:
+            raise NothingFoundError(f"{snapshot.source}: it holds no factors.")
+        states = [
+            self._state(owner, pieces, weights.get(pieces[0])) for owner, pieces in owners.items()
+        ]
+        for name, entry in spare.items():
+            if entry not in self.gists and selection.covers(entry, name):
+                weight = self._gist(entry, name, sketched=True)
+                states.append(
+                    State(entry.name, name, (), weight, entry.array.ndim > 1, listed=False)
+                )
+        judged, passed = (
+            set(self.gists),
+            {e for b in blocks if not self._covers(b) for e in (*b.entries, weights.get(b))},
+        )
+        for entry in (*snapshot.arrays, *snapshot.beside):
+            if (
+                entry not in self.gists
+                and entry not in passed
+                and selection.covers(entry, entry.layer or entry.name)
+            ):
+                found = self._gist(entry, entry.layer)
+                if found.bad.total:
+                    self.gists[entry] = found._replace(bad=unmeant(entry.array, entry.nature))
+        bad = [
+            (e.name, self.layers[e], e.array.dtype, x.bad)
+            for e, x in self.gists.items()
+            if x.bad.total
+        ]
+        unjudged = {e for e in self.gists if e not in judged}
+        why = "it is no part of the curvature, so it was only searched for NaN and Inf."
+        remarks = [
+            *described([snapshot]),
+            *left_out([snapshot], selection, {*snapshot.arrays, *snapshot.beside} - unjudged, why),
+        ]
+        libraries = tuple(sorted({library.name for library in snapshot.libraries}))
+        return Reading(states, bad, libraries), [x for x in remarks if not isinstance(x, Said)]
+
+    def _covers(self, block: Block) -> bool:
+        names = [block.name, block.layer or block.name, *(entry.name for entry in block.entries)]
+        select, exclude = self.selection[:2]
+        return (not select or matches(select, names)) and not matches(exclude, names)
+
+    def _gist(self, entry: Entry, layer: str | None, **kind: bool) -> Gist:
+        if entry not in self.gists:
+            self.gists[entry], self.layers[entry] = gist(entry.array, **kind), layer
+        return self.gists[entry]
+
+    def _state(self, owner: str, pieces: list[Block], weight: Entry | None) -> State:
+        first = pieces[0]
+        name = owner if pieces[1:] else first.name
+        title = first.layer or name
+        held = self._gist(weight, title, sketched=True) if weight else None
+        axes = tuple(
+            tuple(self._axis(p, p.covariance, title) for p in b.parts if p.covariance)
+            for b in pieces
+        )
+        for entry in (entry for block in pieces for entry in block.derived):
+            self._gist(entry, title)
+        matrix = weight.array.ndim > 1 if weight else len(first.parts) > 1 or bool(pieces[1:])
+        listed = any(part.covariance or part.derived for block in pieces for part in block.parts)
+        return State(name, first.layer, axes, held, matrix, first.upkeep, first.settings, listed)
+
+    def _axis(self, part: Part, factor: Entry, title: str) -> Axis:
+        held, width = self._gist(factor, title, sketched=True, factor=True), factor.array.shape[-1]
+        entry = part.inverse or part.eigenvectors
+        # A basis in column order is quick to read only as it lies, and is past its start anyway.
+        derived = (
+            self._gist(entry, title, factor=entry.array.row_major or bool(part.inverse))
+            if entry
+            else None
+        )
+        precision = self.selection.precision or float_type(
+            coarsest(x.array.dtype for x in (factor, entry) if x)
+        )
+        # Only a multiple of the identity has a trace so large for its norm.
+        untouched = bool(
+            derived
+            and (not derived.norm or derived.trace >= 0.99999 * math.sqrt(width) * derived.norm)
+        )
+        return Axis(held, width, EPS[precision], part.side != "A", derived, untouched)

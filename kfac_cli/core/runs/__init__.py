@@ -1,0 +1,1 @@
+"""A series of checkpoints, reduced to a few numbers for each layer."""
