@@ -199,3 +199,8 @@ def test_a_cluster_gives_the_local_answer(kfac, cluster):
     save_run("run", training("stale"))
     line = "history run --layers --json"
     assert kfac(line, "--scheduler", cluster.scheduler_address).json == kfac(line, "--jobs", 1).json
+
+
+def test_a_blown_up_run_is_not_called_ok_once_it_stops_growing(kfac):
+    rows = kfac("history --json", ROOT / "sample_data" / "run").rows
+    assert [row["status"] for row in rows] == ["ok"] * 4 + ["error"] * 2

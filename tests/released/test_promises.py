@@ -1,5 +1,6 @@
 """Scripts written against a release keep working, and the files that it wrote still open."""
 
+import shutil
 import json
 from pathlib import Path
 
@@ -49,7 +50,10 @@ def assert_kept(now, then, noise=0.0):
 
 @pytest.mark.parametrize("pin", PINS, ids=lambda pin: pin["line"].replace("tests/data/", ""))
 def test_a_released_answer(kfac, monkeypatch, pin):
-    monkeypatch.chdir(ROOT)
+    if pin["line"] == "inspect sample_data":  # the folder has gained a run since
+        shutil.copytree(ROOT / "sample_data", "sample_data", ignore=shutil.ignore_patterns("run"))
+    else:
+        monkeypatch.chdir(ROOT)
     result, then = kfac(pin["line"], "--json"), pin["json"]
     if (code := CORRECTED.get(pin["line"].replace("tests/data/", ""))) is not None:
         assert result.code == code
@@ -60,10 +64,8 @@ def test_a_released_answer(kfac, monkeypatch, pin):
         assert not result.out
         return
     now = result.json
-    if now["command"] in (
-        "check",
-        "inspect",
-    ):  # derived arrays have gained rows, and the gravest comes first
+    # Derived arrays have gained rows, and the gravest finding comes first.
+    if now["command"] in ("check", "inspect"):
         now["rows"] = [x for x in now["rows"] if x["name"] in {y["name"] for y in then["rows"]}]
         for answer in (now, then):
             answer["findings"].sort(key=lambda finding: (finding["rule"], finding["name"]))

@@ -3,6 +3,7 @@
 A size is held against the largest that it has had, so one that dips and returns has not grown.
 """
 
+from itertools import takewhile
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -53,6 +54,13 @@ class Rise(NamedTuple):
         return math.log(self.growth) / math.log(self.limit) if self.growth > 1 else 0.0
 
     @property
+    def lasting(self) -> list[int]:
+        """Its checkpoint, and those after it at which the size is still past the limit."""
+        high = takewhile(lambda size: size > self.limit, self.later[1:])
+        places = [point.at for point in self.track.points if point.at >= self.new.at]
+        return places[: 1 + len([*high])]
+
+    @property
     def unusual(self) -> bool:
         """No fault by itself, but beside one it tells where and when that began."""
         return self.past is not None and self.growth > max(
@@ -88,16 +96,9 @@ def _rises(
         if growth <= limit or kind is not FACTOR or not _subsides(later):
             peak = max(peak, size)
         if growth <= limit:
-            growths = (
-                [
-                    *growths[:1],
-                    max(
-                        [*growths[1:], (max(growth, 1), span)], key=lambda x: math.log(x[0]) / x[1]
-                    ),
-                ]
-                if growths
-                else [(growth, span)]
-            )
+            # The first interval, and the steepest since.
+            rivals = [*growths[1:], (max(growth, 1), span)]
+            growths = [*growths[:1], max(rivals, key=lambda x: math.log(x[0]) / x[1])]
 
 
 def _subsides(later: tuple[float, ...]) -> bool:
@@ -227,7 +228,7 @@ class Growth:
             advice += (
                 " Go back to the last good checkpoint, with a lower learning rate or more damping."
             )
-        marks = tuple(dict.fromkeys((x.track, x.new.at) for x in everything))
+        marks = tuple(dict.fromkeys((x.track, at) for x in everything for at in x.lasting))
         after, order = self.began_after(at, lead.track), (1 if suspects else 3,)
         return Sign(
             "blow-up",
