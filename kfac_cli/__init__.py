@@ -16,6 +16,7 @@ from kfac_cli.errors import (
 
 if TYPE_CHECKING:
     from kfac_cli import testing as testing
+    from kfac_cli import torch as torch
     from kfac_cli.api import (
         batchnorm_statistics,
         clamp_eigenvalues,
@@ -83,7 +84,7 @@ __all__ = [
 _COMMANDS = "check", "compare", "condition", "history", "inspect", "load", "spectrum"
 _HOMES = {"Finding": "model.result", "Result": "model.result"}
 _HOMES |= {name: f"commands.{name}" for name in _COMMANDS}
-_MODULES = ("testing",)
+_MODULES = "testing", "torch"
 
 
 def __getattr__(name: str) -> Any:
@@ -96,4 +97,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_MODULES, "__version__"]
+    # Without `torch`, which tools that read every attribute would import.
+    return [*__all__, "testing", "__version__"]

@@ -13,14 +13,16 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kfac_cli.choices import DampingMode, FloatType, GroupLayout, Normalize, choose
+from kfac_cli.choices import Approximation, DampingMode, FloatType, GroupLayout, Normalize, choose
 from kfac_cli.core import algebra
 from kfac_cli.core.accumulate import run_here
 from kfac_cli.core.differences.comparison import Comparison, Tolerance
 from kfac_cli.core.precision import narrow, result_type
 from kfac_cli.core.samples import statistics
 from kfac_cli.core.samples.batch import channel_samples, pair_up
-from kfac_cli.core.samples.geometry import Geometry, PairLike
+from kfac_cli.core.samples.factors import Method, require_grad_scale
+from kfac_cli.core.samples.geometry import Convolution, SizesLike
+from kfac_cli.core.samples.moments import moment_tasks
 from kfac_cli.core.spectra import preconditioning
 from kfac_cli.core.spectra.measurements import measure
 from kfac_cli.core.spectra.regularization import Bounds, regularize
@@ -56,11 +58,11 @@ def _keywords(**names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
 def conv_kfac_update(
     input_patches: ArrayLike,
     output_gradients: ArrayLike,
-    kernel_size: PairLike | None,
-    stride: PairLike = (1, 1),
-    padding: PairLike = (0, 0),
+    kernel_size: SizesLike | None,
+    stride: SizesLike = (1, 1),
+    padding: SizesLike = (0, 0),
     *,
-    dilation: PairLike = (1, 1),
+    dilation: SizesLike = (1, 1),
     bias: bool = False,
     channel_axis: int | None = None,
 ) -> Array:
@@ -68,9 +70,9 @@ def conv_kfac_update(
 
     The arrays are [samples, in] and [samples, out], or any other pair that `kfac conv-stat` takes.
     """
-    geometry = Geometry.parse(kernel_size, stride, padding, dilation)
+    convolution = Convolution(kernel_size, stride, padding, dilation)
     arrays = _wrap(input_patches, "input_patches"), _wrap(output_gradients, "output_gradients")
-    layer = statistics.LayerSamples([pair_up(*arrays, geometry, channel_axis)], geometry, 1, bias)
+    layer = statistics.LayerSamples([pair_up(*arrays, convolution, channel_axis)], 1, bias)
     return _typed(_cross(layer)[0], *arrays)
 
 
@@ -86,7 +88,7 @@ def grouped_conv_kfac(
     """
     arrangement = choose(GroupLayout, "layout", layout)
     arrays = _wrap(input, "input"), _wrap(gradients, "gradients")
-    layer = statistics.LayerSamples([pair_up(*arrays, Geometry())], Geometry(), num_groups)
+    layer = statistics.LayerSamples([pair_up(*arrays, Convolution())], num_groups)
     return _typed(statistics.arrange(_cross(layer), arrangement), *arrays)
 
 
@@ -103,7 +105,7 @@ def batchnorm_statistics(
     samples = channel_samples(array, channel_axis)
     if not array.size:
         return _typed(np.zeros(samples.features), array), _typed(np.ones(samples.features), array)
-    moments = run_here(statistics.moment_tasks([samples]))
+    moments = run_here(moment_tasks([samples]))
     return _typed(moments.mean, array), _typed(moments.squares / moments.count + eps, array)
 
 
@@ -112,32 +114,46 @@ def kronecker_factors(
     input: ArrayLike,
     gradients: ArrayLike,
     *,
-    kernel: PairLike | None = None,
-    stride: PairLike = 1,
-    padding: PairLike = 0,
-    dilation: PairLike = 1,
+    kernel: SizesLike | None = None,
+    stride: SizesLike = 1,
+    padding: SizesLike = 0,
+    dilation: SizesLike = 1,
+    spatial_dims: int | None = None,
+    padding_mode: str = "zeros",
+    transposed: bool = False,
+    output_padding: SizesLike = 0,
     bias: bool = False,
     groups: int = 1,
+    mask: ArrayLike | None = None,
     normalize: str = "samples",
     grad_scale: float = 1.0,
+    approximation: str = "expand",
+    ekfac: bool = False,
     channel_axis: int | None = None,
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     """A = sum(a a^T) [in, in] and G = sum(g g^T) [out, out], divided as `normalize` says.
 
-    The keywords are the options of `kfac factors`. With several groups, A and G are stacks.
-    With no samples they are zeros.
+    The keywords are the options of `kfac factors`. With `ekfac`, QA, QG and the corrected
+    eigenvalues [out, in] follow. With several groups, all are stacks. With no samples, the
+    factors are zeros.
     """
-    statistics.require_grad_scale(grad_scale)
-    geometry = Geometry.parse(kernel, stride, padding, dilation)
+    require_grad_scale(grad_scale)
+    kind = choose(Approximation, "approximation", approximation)
+    method = Method(choose(Normalize, "normalize", normalize), grad_scale, kind, bool(ekfac))
+    convolution = Convolution(
+        kernel, stride, padding, dilation, spatial_dims, padding_mode, transposed, output_padding
+    )
     arrays = _wrap(input, "input"), _wrap(gradients, "gradients")
-    batch = pair_up(*arrays, geometry, channel_axis)
-    layer = statistics.LayerSamples([batch], geometry, groups, bias)
-    divisors = layer.divisors(choose(Normalize, "normalize", normalize))
+    batch = pair_up(*arrays, convolution, channel_axis)
+    batch = batch if mask is None else batch.masked(_wrap(mask, "mask"))
+    layer = statistics.LayerSamples([batch], groups, bias)
     if layer.samples:
-        a, g = statistics.normalized(run_here(layer.factor_tasks()), divisors, grad_scale)
-    else:
-        a, g = (np.zeros((groups, n, n)[groups == 1 :]) for n in (layer.group_in, layer.group_out))
-    return _typed(a, *arrays), _typed(g, *arrays)
+        return tuple(_typed(x, *arrays) for x in method.results(layer, run_here).values())
+    layer.divisors(method.normalize, method.reduce)
+    a, g = layer.group_in, layer.group_out
+    empty = np.zeros((a, a)), np.zeros((g, g)), np.eye(a), np.eye(g), np.zeros((g, a))
+    stacks = (np.stack([x] * groups) if groups > 1 else x for x in empty[: 5 if ekfac else 2])
+    return tuple(_typed(x, *arrays) for x in stacks)
 
 
 @_keywords()
@@ -150,17 +166,20 @@ def precondition(
     relative_damping: float | None = None,
     damping_mode: str = "factor",
     precision: str | None = None,
+    transpose: bool = False,
 ) -> Array:
     """G^-1 @ gradient @ A^-1 under damping, in the shape of `gradient`.
 
     `gradient` is [out, in] or [out, c, kh, kw]; `a` and `g` are matrices, or stacks by group.
+    A vector `a` is the diagonal of an Embedding's A.
     The keywords are the options of `kfac precondition`.
     """
     mode = choose(DampingMode, "damping_mode", damping_mode)
     rounding = None if precision is None else choose(FloatType, "precision", precision)
     damping = either(damping or None, relative_damping) or 0.0
     arrays = _wrap(gradient, "gradient"), _wrap(a, "a"), _wrap(g, "g")
-    return _typed(preconditioning.precondition(*arrays, damping, mode, rounding).update, *arrays)
+    found = preconditioning.precondition(*arrays, damping, mode, rounding, transpose)
+    return _typed(found.update, *arrays)
 
 
 @_keywords()

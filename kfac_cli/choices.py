@@ -30,6 +30,18 @@ class Normalize(StrEnum):
     NONE = "none"
 
 
+class Approximation(StrEnum):
+    EXPAND = "expand"
+    REDUCE = "reduce"
+
+
+class PaddingMode(StrEnum):
+    ZEROS = "zeros"
+    REFLECT = "reflect"
+    REPLICATE = "replicate"
+    CIRCULAR = "circular"
+
+
 class FloatType(StrEnum):
     FLOAT64 = "float64"
     FLOAT32 = "float32"

@@ -21,6 +21,7 @@ COMMANDS: dict[str, Command] = {
     "grouped": statistics.grouped,
     "bn-stats": statistics.bn_stats,
     "factors": statistics.factors,
+    "fisher": statistics.fisher,
     "inspect": diagnose.inspect,
     "condition": diagnose.condition,
     "spectrum": diagnose.spectrum,

@@ -202,6 +202,10 @@ def compare(
     only_differences: Annotated[
         bool, Option("--only-differences", help="Leave out the rows that pass.")
     ] = False,
+    rename: Annotated[
+        list[str] | None,
+        Option(metavar="OLD=NEW", help="Replace a prefix of ACTUAL's names. Repeatable."),
+    ] = None,
     selection: Selecting,
     view: Viewing,
     workers: Cores,
@@ -217,7 +221,7 @@ def compare(
     from kfac_cli.commands import compare as command
 
     given = keywords(selection, atol=atol, rtol=rtol, equal_nan=equal_nan, up_to_scale=up_to_scale)
-    given |= {"only_differences": only_differences, "jobs": workers.jobs}
+    given |= {"only_differences": only_differences, "rename": rename or (), "jobs": workers.jobs}
     return view.show(command.COLUMNS, partial(command.compare, actual, expected, **given))
 
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Option
 
-from kfac_cli.choices import Curvature, DampingMode, FloatType, Format, ResultType
+from kfac_cli.choices import Curvature, DampingMode, FloatType, Format, PaddingMode, ResultType
 from kfac_cli.cli.groups import Group
 from kfac_cli.cli.view import View
 from kfac_cli.errors import InvalidParameterError, require_range
@@ -52,7 +52,10 @@ Jobs = Annotated[
     int | None,
     Option("--jobs", "-j", metavar="N", help="Cores to use. [default: those allowed]"),
 ]
-Globs = list[str] | None
+Select = Annotated[
+    list[str] | None, Option(metavar="GLOB", help="Only names that match; * crosses /. Repeatable.")
+]
+Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Not these names. Repeatable.")]
 
 
 def _view(
@@ -73,10 +76,8 @@ def _view(
 
 
 def _selection(
-    select: Annotated[
-        Globs, Option(metavar="GLOB", help="Only names that match; * crosses /. Repeatable.")
-    ] = None,
-    exclude: Annotated[Globs, Option(metavar="GLOB", help="Not these names. Repeatable.")] = None,
+    select: Select = None,
+    exclude: Exclude = None,
     raw: Raw = False,
     precision: Precision = None,
     config: ConfigFile = None,
@@ -126,15 +127,32 @@ def _output(
 def _layer(
     kernel: Annotated[str | None, Option(metavar="K", help="Kernel size: 3, or 3x2.")] = None,
     stride: Annotated[str, Option(metavar="S", help="Stride: 2, or 2x1.")] = "1",
-    padding: Annotated[str, Option(metavar="P", help="Zeros on each side: 1, or 1x0.")] = "0",
+    padding: Annotated[str, Option(metavar="P", help="On each side: 1, 1x0, or same.")] = "0",
     dilation: Annotated[str, Option(metavar="D", help="Dilation: 2, or 2x1.")] = "1",
+    spatial_dims: Annotated[
+        int | None, Option(metavar="1|2|3", help="[default: 2, unless the shapes rule that out]")
+    ] = None,
+    padding_mode: Annotated[PaddingMode, Option(help="What pads the input.")] = PaddingMode.ZEROS,
+    transposed: Annotated[bool, Option("--transposed", help="A transposed convolution.")] = False,
+    output_padding: Annotated[str, Option(metavar="P", help="With --transposed.")] = "0",
     bias: Annotated[bool, Option("--bias", help="Append a column of ones to the input.")] = False,
     channel_axis: ChannelAxis = None,
+    mask: Annotated[
+        str | None, Option(metavar="SOURCE", help="[N, T], with 1 for a real position.")
+    ] = None,
     raw: Raw = False,
 ) -> "LayerOptions":
     from kfac_cli.commands.samples import LayerOptions
+    from kfac_cli.core.samples.geometry import Convolution
 
-    return LayerOptions(kernel, stride, padding, dilation, bias, channel_axis, raw)
+    convolution = Convolution(
+        kernel, stride, padding, dilation, spatial_dims, padding_mode, transposed, output_padding
+    )
+    return LayerOptions(convolution, bias, channel_axis, mask, raw)
+
+
+def _modules(select: Select = None, exclude: Exclude = None) -> "Selection":
+    return _selection(select, exclude)
 
 
 def _workers(
@@ -157,6 +175,7 @@ Dampings = Annotated[Damped, Group(Damped)]
 Gating = Annotated[Gate, Group(Gate)]
 Viewing = Annotated[View, Group(_view)]
 Selecting = Annotated["Selection", Group(_selection)]
+Modules = Annotated["Selection", Group(_modules)]
 Writing = Annotated["Output", Group(_output)]
 LayerShape = Annotated["LayerOptions", Group(_layer)]
 Cluster = Annotated["Workers", Group(_workers)]

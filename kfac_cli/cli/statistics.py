@@ -4,16 +4,32 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kfac_cli.choices import GroupLayout, Normalize
-from kfac_cli.cli.options import ChannelAxis, Cluster, Cores, LayerShape, Raw, Viewing, Writing
+from kfac_cli.choices import Approximation, GroupLayout, Normalize
+from kfac_cli.cli.options import (
+    ChannelAxis,
+    Cluster,
+    Cores,
+    LayerShape,
+    Modules,
+    Raw,
+    Viewing,
+    Writing,
+)
+from kfac_cli.errors import InvalidParameterError
 
 Input = Annotated[str, Argument(metavar="INPUT", help="The layer's inputs, or a quoted glob.")]
 Grads = Annotated[str, Argument(metavar="GRADS", help="The gradients of the layer's outputs.")]
+Recorded = Annotated[
+    str, Argument(metavar="RECORDING|INPUT", help="A recording, or else the layer's inputs.")
+]
+OptionalGrads = Annotated[
+    str | None, Argument(metavar="[GRADS]", help="After INPUT: the gradients of its outputs.")
+]
 Groups = Annotated[int, Option(metavar="N", help="The number of groups of contiguous channels.")]
 
 
 def conv_stat(
-    patches: Annotated[str, Argument(metavar="PATCHES", help="Patches, or 4-D activations.")],
+    patches: Annotated[str, Argument(metavar="PATCHES", help="Patches, or activations.")],
     grads: Grads,
     layer: LayerShape,
     output: Writing,
@@ -25,7 +41,7 @@ def conv_stat(
     \b
     Formula: grads^T @ patches / samples
     Shapes:  [samples, in] and [samples, out] give [out, in]. They may also be
-             [N, T, features], [N, features, T] or, with --kernel, [N, C, H, W].
+             [N, T, features], [N, features, T] or, with --kernel, [N, C, ...].
     Example: kfac conv-stat patches.npy grads.npy --kernel 3x3 -o stat.npy
     """
     from kfac_cli.commands import statistic
@@ -94,19 +110,26 @@ def bn_stats(
 
 def factors(
     *,
-    input: Input,
-    grads: Grads,
+    input: Recorded,
+    grads: OptionalGrads = None,
     groups: Groups = 1,
     normalize: Annotated[Normalize, Option(help="What to divide by.")] = Normalize.SAMPLES,
     grad_scale: Annotated[
         float, Option(metavar="S", help="Multiply the gradients first: N for a mean loss.")
     ] = 1.0,
+    approximation: Annotated[
+        Approximation, Option(help="What a sample is: a position, or a whole example.")
+    ] = Approximation.EXPAND,
+    ekfac: Annotated[
+        bool, Option("--ekfac", help="Also QA, QG and the corrected eigenvalues.")
+    ] = False,
     layer: LayerShape,
+    modules: Modules,
     output: Writing,
     view: Viewing,
     workers: Cluster,
 ) -> int:
-    """A layer's Kronecker factors A and G.
+    """The Kronecker factors A and G of a layer, or of a whole recording.
 
     \b
     Formula: A = sum(a a^T) / (N T), and G = sum(g g^T) over N T (samples) or
@@ -114,13 +137,59 @@ def factors(
     Shapes:  inputs as for conv-stat give A [in, in] and G [out, out], or stacks
              with --groups. g is the gradient of the summed loss.
     Example: kfac factors acts.npy grads.npy --kernel 3 --bias -o f.h5:conv1
+             kfac factors step.h5 --normalize examples -o reference.h5
     """
     from kfac_cli.commands import factors as command
+    from kfac_cli.core.samples.factors import Method
 
+    method, layer = (
+        Method(normalize, grad_scale, approximation, ekfac),
+        layer._replace(groups=groups),
+    )
+    _require_recording(grads, modules)
     return view.show(
         command.COLUMNS,
-        lambda: command.factors(
-            input, grads, groups, normalize, grad_scale, layer, output, workers
+        lambda: (
+            command.recorded_factors(input, method, layer, modules, output, workers)
+            if grads is None
+            else command.factors(input, grads, method, layer, output, workers)
         ),
         output.output,
     )
+
+
+def fisher(
+    *,
+    input: Recorded,
+    grads: OptionalGrads = None,
+    groups: Groups = 1,
+    layer: LayerShape,
+    modules: Modules,
+    view: Viewing,
+    workers: Cores,
+) -> int:
+    """How far K-FAC and its kin are from a layer's empirical Fisher.
+
+    \b
+    Formula: |approximation - F| / |F|, with F = mean_n vec(D[n]) vec(D[n])^T
+             and D[n] example n's gradient. F is never formed.
+    Shapes:  a recording, or two arrays as for factors.
+    Example: kfac fisher step.h5 --select 'blocks.0.*'
+    """
+    from kfac_cli.commands import fisher as command
+
+    layer = layer._replace(groups=groups)
+    _require_recording(grads, modules)
+    return view.show(
+        command.COLUMNS,
+        lambda: (
+            command.recorded_fisher(input, layer, modules, workers)
+            if grads is None
+            else command.fisher(input, grads, layer, workers)
+        ),
+    )
+
+
+def _require_recording(grads: str | None, modules: Modules) -> None:
+    if grads is not None and (modules.select or modules.exclude):
+        raise InvalidParameterError("--select and --exclude choose among a recording's modules.")

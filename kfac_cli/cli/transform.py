@@ -62,6 +62,9 @@ def precondition(
     layer: Annotated[str, Argument(metavar="LAYER|A", help="A source with one layer, or A.")],
     g: Annotated[str | None, Argument(metavar="[G]", help="G, after A.")] = None,
     damped: Dampings,
+    transpose: Annotated[
+        bool, Option("--transpose", help="Take and return a weight that is stored [in, out].")
+    ] = False,
     precision: Precision = None,
     raw: Raw = False,
     config: ConfigFile = None,
@@ -85,6 +88,6 @@ def precondition(
     texts = [grad, layer] if g is None else [grad, layer, g]
     return view.show(
         command.COLUMNS,
-        lambda: command.precondition(texts, damping, *damped[2:], reading, output),
+        lambda: command.precondition(texts, damping, *damped[2:], transpose, reading, output),
         output.output,
     )

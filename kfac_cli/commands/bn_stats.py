@@ -7,7 +7,7 @@ from kfac_cli.commands.samples import describe_input, require_samples
 from kfac_cli.commands.sources import Sources
 from kfac_cli.core.precision import narrow
 from kfac_cli.core.samples.batch import channel_samples
-from kfac_cli.core.samples.statistics import moment_tasks
+from kfac_cli.core.samples.moments import moment_tasks
 from kfac_cli.errors import require_range
 from kfac_cli.formats.address import resolve
 from kfac_cli.model.result import Column, Result

@@ -1,22 +1,27 @@
 """`compare`: are two sources equal, and if not, why."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from operator import itemgetter
 
+from kfac_cli.commands.compare_context import Known
 from kfac_cli.commands.compare_derived import Derived
+from kfac_cli.commands.compare_names import Renames, match_names, suggest
 from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.selection import (
     Selection,
 )
-from kfac_cli.commands.skipped import left_out
-from kfac_cli.commands.sources import FilePath, Source, Sources, described, passed_over
+from kfac_cli.commands.sources import FilePath, Source, Sources
 from kfac_cli.core.differences.comparison import PASSING, Comparison, Tolerance, Verdict
 from kfac_cli.errors import KfacError
 from kfac_cli.model.blocks import Entry
-from kfac_cli.model.result import Column, Remark, Result, Row, Said, Skipped, troubled
+from kfac_cli.model.result import Column, Result, Row, Said, Skipped, troubled
 from kfac_cli.model.snapshot import Problem, Snapshot, readable
 from kfac_cli.progress import track
+from kfac_cli.rules.hints import explain
+from kfac_cli.rules.hints.pair import MAX_WIDTH, too_large
 from kfac_cli.spelling import option
 from kfac_cli.text import count, dims, natural, some
 from kfac_cli.workers import Workers
@@ -28,56 +33,13 @@ COLUMNS = (
     Column("relative_error", "relative error"),
     Column("scale", "scale"),
     Column("hint", "hint"),
+    Column("cause"),
     Column("atol"),
     Column("rtol"),
 )
-HINTS = {
-    "transposed": "would pass transposed",
-    "bias": "would pass without the last row or column of the larger side, which may be a bias",
-    "rounding": f"would pass at bfloat16's tolerance ({option('rtol', 1.6e-2)})",
-}
-
-
-class Match(NamedTuple):
-    name: str
-    left: Entry | Problem | None
-    right: Entry | Problem | None
-
-
-def match_names(
-    left: Snapshot, right: Snapshot, selection: Selection
-) -> tuple[list[Match], list[Remark]]:
-    """Two single arrays whatever their names, or else name by name within the groups named."""
-    remarks = described([left, right])
-    for s in (left, right):
-        remarks += passed_over(s.source, [x.name for x in s.texts if not x.beside], "not numbers")
-        if not s.subjects:
-            raise Selection().nothing_matched([s], "array of numbers")
-    sides = [{s.relative(x.name): x for x in s.subjects} for s in (left, right)]
-    if len(sides[0]) == len(sides[1]) == 1:
-        sides[1] = dict(zip(sides[0], sides[1].values(), strict=True))
-
-    def selected(name: str) -> bool:
-        held = [side[name] for side in sides if name in side]
-        return any(selection.covers(x, name, *(other.name for other in held)) for x in held)
-
-    # One library saves what it derives and another does not, and neither is at fault.
-    lone = (x for side in sides for name, x in side.items() if not all(name in s for s in sides))
-    unmatched = (left.applied | right.applied).intersection(lone)
-    sides = [{name: x for name, x in side.items() if x not in unmatched} for side in sides]
-    if len(sides[0]) == len(sides[1]) == 1:
-        sides[1] = dict(zip(sides[0], sides[1].values(), strict=True))
-    names = filter(selected, sorted(sides[0] | sides[1], key=natural))
-    if not (found := [Match(name, sides[0].get(name), sides[1].get(name)) for name in names]):
-        raise selection.nothing_matched([left, right], "array")
-
-    def why(entry: Entry) -> str:
-        if entry in unmatched:
-            return "it is derived from the factors, and only this side holds it."
-        return "it is kept beside the library's curvature, and is no part of it."
-
-    remarks += left_out([left, right], selection, {*left.arrays, *right.arrays} - unmatched, why)
-    return found, remarks
+# The most causes that are spelt out under the table.
+CAUSES = 12
+Names = Mapping[Entry | Problem | None, str]
 
 
 @checked_keywords
@@ -90,6 +52,7 @@ def compare(
     equal_nan: bool = False,
     up_to_scale: bool = False,
     only_differences: bool = False,
+    rename: Sequence[str] | Mapping[str, str] = (),
     select: Sequence[str] = (),
     exclude: Sequence[str] = (),
     raw: bool = False,
@@ -98,7 +61,8 @@ def compare(
     jobs: int | None = None,
 ) -> Result:
     """Is size(actual - expected) <= atol + rtol * size(expected) throughout? If not, why."""
-    rows, shapes, workers = list[Row](), [], Workers(jobs)
+    rows, shapes, large = list[Row](), [], []
+    workers, renames = Workers(jobs), Renames.parse(rename or ())
 
     def judged(left: Entry | None, right: Entry | None) -> Row:
         if left is None or right is None:
@@ -107,15 +71,16 @@ def compare(
         dtypes = [precision] if precision else [left.array.dtype, right.array.dtype]
         tolerance = Tolerance.choose(atol, rtol, dtypes)
         comparison = Comparison(tolerance, equal_nan, up_to_scale, workers.total)
-        verdict = derived.explain(left, right, comparison) or comparison.explain(
-            left.array, right.array
+        verdict = derived.explain(left, right, comparison) or explain(
+            left.array, right.array, comparison, partial(known.context, left, right)
         )
         return verdict._asdict() | tolerance._asdict()
 
     with Sources(raw, config) as opened:
         mine, theirs = opened.one(actual, "actual"), opened.one(expected, "expected")
-        pairs, remarks = match_names(mine, theirs, Selection(select, exclude, raw, precision))
-        derived = Derived([mine, theirs])
+        selection = Selection(select, exclude, raw, precision)
+        pairs, remarks = match_names(mine, theirs, selection, renames)
+        derived, known = Derived([mine, theirs]), Known(mine, theirs)
         for name, *sides in track(pairs, len(pairs), "Comparing") if pairs[1:] else pairs:
             try:
                 left, right = (side and readable(side) for side in sides)
@@ -124,6 +89,8 @@ def compare(
                 remarks.append(Said("error", error.text))
                 remarks += [Skipped(*x.key, error.text) for x in sides if isinstance(x, Entry)]
                 continue
+            if left and too_large(left.array) and rows[-1]["status"] == "different":
+                large += [name] * (rows[-1]["hint"] in (None, "rounding"))
             if left and right and left.array.shape != right.array.shape:
                 shapes.append(
                     f"{name} is {dims(left.array.shape)} against {dims(right.array.shape)}"
@@ -135,6 +102,10 @@ def compare(
     )
     parameters |= {"equal_nan": equal_nan, "up_to_scale": up_to_scale}
     parameters["only_differences"] = only_differences
+    parameters |= {"rename": [*map("=".join, renames.prefixes.items())]} if rename else {}
+    if large:
+        text = f"above {MAX_WIDTH} x {MAX_WIDTH} entries the costly hints are not tried"
+        remarks.append(Said("note", f"{text}: {some(large, 3)}."))
     heading = [f"{mine.source} against {theirs.source}"]
     for limits in sorted(used):
         names = [row["name"] for row in rows if (row["atol"], row["rtol"]) == limits]
@@ -142,7 +113,9 @@ def compare(
         heading.append((f"{some(names, 2)}: " if len(used) > 1 else "") + rule.format(*limits))
     failing = [row for row in rows if row["status"] not in PASSING]
     closing = [f"Shapes differ: {some(shapes, 3)}."] if shapes else []
-    closing += _explanations(rows, up_to_scale, mine)
+    closing += _explanations(rows, up_to_scale, mine, {x.left: x.name for x in pairs})
+    if offer := suggest([x.name for x in pairs if x.left], [x.name for x in pairs if x.right]):
+        closing.append(f"The names differ by a prefix: {option('rename', offer)} would pair them.")
     tally = f"{count(len(rows), 'array')} compared: {len(failing) or 'none'} failed."
     closing.append(f"Incomplete: {tally}" if troubled(remarks) else tally)
     rows = failing if only_differences else rows
@@ -151,18 +124,20 @@ def compare(
     )
 
 
-def _explanations(rows: list[Row], up_to_scale: bool, actual: Snapshot) -> list[str]:
+def _explanations(rows: list[Row], up_to_scale: bool, actual: Snapshot, names: Names) -> list[str]:
     """What the hints add up to."""
     lines, passing = [], [row for row in rows if row["status"] in PASSING]
     scaled = [row for row in rows if row["hint"] == "scaled"]
     if up_to_scale:
         scaled += [row for row in passing if row["scale"] and not _agree(row["scale"], 1, [row])]
     if scaled:
-        lines += _scale_lines(scaled, rows) + _product_lines(scaled + passing, actual)
-    for hint, meaning in HINTS.items():
-        if names := [row["name"] for row in rows if row["hint"] == hint]:
-            lines.append(f"{some(names)} {meaning}.")
-    return lines
+        lines += _scale_lines(scaled, rows) + _product_lines(scaled + passing, actual, names)
+    causes = defaultdict[str, list[str]](list)
+    for row in filter(itemgetter("cause"), rows):
+        causes[row["cause"]].append(row["name"])
+    lines += [f"{some(found, 3)}: {cause}" for cause, found in causes.items()][:CAUSES]
+    more = f"{count(len(causes) - CAUSES, 'more cause')}: see each row's `cause` in the JSON."
+    return lines + [more] * (len(causes) > CAUSES)
 
 
 def _scale_lines(scaled: list[Row], rows: list[Row]) -> list[str]:
@@ -176,10 +151,10 @@ def _scale_lines(scaled: list[Row], rows: list[Row]) -> list[str]:
     return [f"{which} scaled by one factor: actual = {scale:.6g} * expected."]
 
 
-def _product_lines(rows: list[Row], actual: Snapshot) -> list[str]:
+def _product_lines(rows: list[Row], actual: Snapshot, names: Names) -> list[str]:
     named, cancelling = {row["name"]: row for row in rows if row["scale"]}, []
     for block in sorted(actual.blocks, key=lambda block: natural(block.name)):
-        sides = [row for e in block.sides.values() if (row := named.get(actual.relative(e.name)))]
+        sides = [row for e in block.sides.values() if (row := named.get(names.get(e)))]
         if len(sides) == 2 and not _agree(sides[0]["scale"], 1, sides[:1]):
             cancelling += [block.name] * _agree(sides[0]["scale"] * sides[1]["scale"], 1, sides)
     if not cancelling:

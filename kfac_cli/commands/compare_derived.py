@@ -10,6 +10,7 @@ from kfac_cli.model.arrays import Array, Floats, InMemory
 from kfac_cli.model.blocks import Entry, Part
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.views import transposed
+from kfac_cli.rules.hints import explain
 
 
 class Derived:
@@ -50,7 +51,7 @@ class Derived:
             order = self._basis(*parts, comparison)[1]
             if order is not None and len(order) == actual.shape[axis]:
                 actual = InMemory(np.take(actual.read(), order, axis))
-        return comparison.explain(actual, right.array)
+        return explain(actual, right.array, comparison)
 
     def _basis(self, a: Part, b: Part, comparison: Comparison) -> tuple[Verdict, Array | None]:
         """The verdict, and if that is a pass, the order of the columns."""
@@ -74,10 +75,13 @@ class Derived:
             if (verdict := comparison.judge(*pair)).passed:
                 return verdict._replace(status="close"), aligned.order
         # A transposed basis, too, may have other signs, which are then its rows'.
-        hint = comparison.explain(left.array, right.array).hint
-        turned = align(transposed(left.array), right.array, (None, None))
-        hint = "transposed" if comparison.judge(*turned.columns).passed else hint
-        return verdict._replace(scale=plain.scale, hint=hint), None
+        if comparison.judge(
+            *align(transposed(left.array), right.array, (None, None)).columns
+        ).passed:
+            plain = plain._replace(hint="transposed", cause="one has its vectors in rows.")
+        else:
+            plain = explain(left.array, right.array, comparison)
+        return verdict._replace(scale=plain.scale, hint=plain.hint, cause=plain.cause), None
 
     def _weights(self, basis: Entry, part: Part) -> Floats | None:
         """An eigenvalue for each column, from the best evidence that its side has."""

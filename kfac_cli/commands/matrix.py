@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from kfac_cli.commands.compare import match_names
+from kfac_cli.commands.compare_names import match_names
 from kfac_cli.commands.output import Output, Writer, small_values, widening
 from kfac_cli.commands.selection import (
     Selection,

@@ -74,17 +74,21 @@ class Writer:
                 pass
             note = f"nothing was written. Add {option('output', 'FILE')} to save the result."
         else:
-            to.write(self.names, self._placed(result, items), self.attributes)
+            written: list[str] = []
+            to.write(self.names, self._placed(result, items, written), self.attributes)
             parameters["output"] = self.output.output
-            inside = "" if to.kind == "npy" else f" ({some(self.names, 4)})"
+            inside = "" if to.kind == "npy" else f" ({some(written, 4)})"
             note = f"wrote {'standard output' if to.path == '-' else to.path}{inside}."
         return replace(result, parameters=parameters, remarks=[*result.remarks, Said("note", note)])
 
-    def _placed(self, result: Result, items: Items) -> Iterator[tuple[str, LazyArray | NotNumbers]]:
+    def _placed(
+        self, result: Result, items: Items, written: list[str]
+    ) -> Iterator[tuple[str, LazyArray | NotNumbers]]:
         """What was worked out is marked with the parameters that made it."""
         given = {key: value for key, value in result.parameters.items() if value is not None}
         made = {"command": result.command, "kfac_version": __version__, **given}
         for name, item in items:
+            written.append(self.place(name))
             if isinstance(item, LazyArray | NotNumbers):
                 yield self.place(name), item
                 continue

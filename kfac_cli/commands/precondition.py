@@ -43,6 +43,7 @@ def precondition(
     damping: float,
     mode: DampingMode | None,
     curvature: Curvature | None,
+    transpose: bool,
     selection: Selection,
     output: Output,
 ) -> Result:
@@ -69,13 +70,13 @@ def precondition(
                 [f"QG ((QG^T grad QA) / (lam + L)) QA^T, L = {worded(damping)}"],
             )
             made = preconditioning.precondition_corrected(
-                gradient, arrays[1], arrays[2], arrays[3], damping
+                gradient, arrays[1], arrays[2], arrays[3], damping, transpose
             )
         else:
             mode, remarks = mode or layer.mode, remarks + other_curvature([layer] * (not curvature))
             heading = ["G^-1 @ grad @ A^-1", *stated_modes([mode], damping)[1]]
             made = preconditioning.precondition(
-                gradient, arrays[1], arrays[2], damping, mode, selection.precision
+                gradient, arrays[1], arrays[2], damping, mode, selection.precision, transpose
             )
     values, update, shifts = made
     saved = narrow(update, output.result_type(arrays), "the update")
@@ -92,6 +93,7 @@ def precondition(
         "cosine": None if cosine is None else min(cosine, 1.0),
     }
     parameters: Row = {**as_parameters(damping), "damping_mode": mode}
+    parameters |= {"transpose": True} if transpose else {}
     parameters |= {"curvature": "ekfac"} if corrected else {}
     result = Result("precondition", COLUMNS, parameters, [row], remarks, heading)
     return writer.save(result, {"result": saved})
@@ -112,7 +114,7 @@ def _given(of_a: Snapshot, of_g: Snapshot) -> Block:
 def _operands(layer: Block, curvature: Curvature, damping: float) -> list[LazyArray]:
     held = {str(part.side): part.covariance for part in layer.parts}
     if curvature is Curvature.EKFAC:
-        held = {f"Q{part.side}": part.eigenvectors for part in layer.parts}
+        held = {f"Q{x.side}": x.eigenvectors or x.diagonal for x in layer.parts}
         held["corrected_eigenvalues"] = layer.corrected
         if problem := scale_problem(layer, damping):
             raise SourceError(problem)

@@ -74,7 +74,9 @@ def regularize_source(
             raise selection.nothing_matched([snapshot], FACTOR)
         arrays = [factor.entry.array for factor in found.factors]
         for array in arrays:
-            require_shape(array, is_square(array.shape), "square to be regularised")
+            require_shape(
+                array, is_square(array.shape) or array.ndim == 1, "square to be regularised"
+            )
         if damping is not None:
             remarks += _on_mode(found, mode)
             parameters["damping_mode"] = mode = mode or DampingMode.FACTOR
@@ -138,7 +140,9 @@ def _shifts(found: Found, damping: float | None, mode: DampingMode | None) -> di
     """What is added to each factor's diagonal."""
 
     def mean(factor: Factor) -> float:
-        return (survey(factor.entry.array).trace or 0.0) / factor.entry.array.shape[0]
+        array = factor.entry.array
+        trace = float(array.load().sum()) if array.ndim == 1 else survey(array).trace
+        return (trace or 0.0) / array.shape[0]
 
     relative = isinstance(damping, Relative)
     shifts = {f: absolute(damping or 0.0, mean(f) if relative else 0.0) for f in found.factors}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kfac_cli.choices import GroupLayout
 from kfac_cli.commands.output import Output, Writer
-from kfac_cli.commands.samples import LayerOptions, open_layer
+from kfac_cli.commands.samples import LayerOptions, on_padding, open_layer
 from kfac_cli.commands.sources import Sources
 from kfac_cli.core.precision import narrow
 from kfac_cli.core.samples.statistics import arrange
@@ -64,10 +64,11 @@ def _statistic(
 ) -> Result:
     with Sources(options.raw) as opened:
         layer, snapshots, arrays, given, heading = open_layer(
-            opened, inputs, grads, options, groups
+            opened, inputs, grads, options._replace(groups=groups)
         )
         writer = Writer(output, ["result"], snapshots)
         mean = workers.total(layer.cross_tasks()).terms[0] / layer.samples
+        remarks = on_padding(layer, workers)
     values = narrow(arrange(mean, layout), output.result_type(arrays))
     row = {
         "samples": layer.samples,
@@ -80,5 +81,5 @@ def _statistic(
     }
     parameters = {**start.parameters, **given, "samples": layer.samples}
     heading = [*start.heading, *heading, f"result: {dims(values.shape)} {values.dtype}"]
-    result = replace(start, parameters=parameters, rows=[row], heading=heading)
+    result = replace(start, parameters=parameters, rows=[row], remarks=remarks, heading=heading)
     return writer.save(result, {"result": values})

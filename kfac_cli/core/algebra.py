@@ -47,6 +47,12 @@ def moving_average(current: LazyArray, new: LazyArray, decay: float) -> Floats:
     return average
 
 
+def swapped(weight: Floats, groups: int) -> Floats:
+    """A weight [in, out / groups, ...] as [out, in / groups, ...], or back."""
+    split = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+    return split.reshape(-1, *split.shape[2:])
+
+
 def diagonal(vector: LazyArray) -> Floats:
     """The [n, n] matrix with `vector` [n] on its diagonal."""
     require_shape(vector, vector.ndim == 1, "a 1-D vector")

@@ -14,6 +14,8 @@ from kfac_cli.model.upkeep import Upkeep
 from kfac_cli.text import stem
 
 ROLE = re.compile(r"(?:(?P<layer>.*)(?P<mark>[/_.]))?(?P<role>[AGag])", re.S)
+# An Embedding's A, as a vector.
+DIAGONAL = re.compile(r"(?:(?P<layer>.*)(?P<mark>[/_.]))?(?P<role>A)_diagonal", re.S)
 DERIVED = re.compile(
     r"(?:(?P<layer>.*)(?P<mark>[/_.]))?"
     r"(?:(?P<role>Q|eigenvalues_|inverse_)(?P<side>[AG])|corrected_eigenvalues)",
@@ -54,11 +56,11 @@ def _blocks(snapshot: Snapshot, scope: str) -> Iterator[Block]:
     groups = defaultdict[tuple[str, str], dict[str, Entry]](dict)
     derived = defaultdict[tuple[str, str], dict[tuple[str, str], Entry]](dict)
     for entry in snapshot.others:
-        square = is_square(entry.array.shape)
+        square, vector = is_square(entry.array.shape), entry.array.ndim == 1 and entry.array.size
         if (named := DERIVED.fullmatch(entry.name)) and _fits(named["role"], entry):
             place = FIELDS.get(named["role"], "corrected"), named["side"] or ""
             derived[named["layer"] or "", named["mark"] or "/"][place] = entry
-        elif square and (named := ROLE.fullmatch(entry.name)):
+        elif (square or vector) and (named := (ROLE if square else DIAGONAL).fullmatch(entry.name)):
             groups[named["layer"] or "", named["mark"] or "/"][named["role"]] = entry
         elif (square and (alone or not _is_parameter(entry))) or (
             snapshot.named and entry.array.ndim == 2 and entry.array.size

@@ -76,6 +76,11 @@ def extent(box: Box) -> Shape:
     return tuple(s.stop - s.start for s in box)
 
 
+def relative(origin: Sequence[int], box: Sequence[slice]) -> Box:
+    """`box` as seen from the index `origin`."""
+    return tuple(slice(s.start - at, s.stop - at) for s, at in zip(box, origin, strict=True))
+
+
 def boxes(*arrays: LazyArray) -> Iterator[Box]:
     """Boxes that cover arrays of one shape, cut to suit the way they are stored."""
     shape = arrays[0].shape

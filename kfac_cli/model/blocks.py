@@ -80,6 +80,11 @@ class Part:
     damping: float | None = None  # recorded for this factor alone
 
     @property
+    def diagonal(self) -> Entry | None:
+        """The covariance, if it is diagonal and is stored as a vector [n]."""
+        return self.covariance if self.covariance and self.covariance.array.ndim == 1 else None
+
+    @property
     def derived(self) -> list[Entry]:
         return [x for x in (self.eigenvectors, self.eigenvalues, self.inverse, self.triangle) if x]
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kfac_cli.model.arrays import Array, Box, LazyArray, Shape, extent
+from kfac_cli.model.arrays import Array, Box, LazyArray, Shape, extent, relative
 
 # Rows of a triangle that are read with one call.
 ROWS = 64
@@ -79,14 +79,21 @@ class Mosaic(View):
             axes = zip(box, corner, piece.shape, strict=True)
             shared = [slice(max(s.start, at), min(s.stop, at + n)) for s, at, n in axes]
             if all(s.start < s.stop for s in shared):
-                block = piece.read(_from(corner, shared))
+                block = piece.read(relative(corner, shared))
                 values = np.empty(extent(box), block.dtype) if values is None else values
-                values[_from(origin, shared)] = block
+                values[relative(origin, shared)] = block
         return np.empty(extent(box)) if values is None else values
 
 
-def _from(origin: Sequence[int], box: Sequence[slice]) -> Box:
-    return tuple(slice(s.start - at, s.stop - at) for s, at in zip(box, origin, strict=True))
+class Unsqueezed(View):
+    """`base` with one more axis, of length 1."""
+
+    def __init__(self, base: LazyArray, axis: int) -> None:
+        super().__init__(base, (*base.shape[:axis], 1, *base.shape[axis:]))
+        self.axis = axis
+
+    def _read(self, box: Box) -> Array:
+        return np.expand_dims(self.base.read(box[: self.axis] + box[self.axis + 1 :]), self.axis)
 
 
 class Triangle(View):

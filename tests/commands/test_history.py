@@ -9,7 +9,7 @@ import kfac_cli as k
 from kfac_cli.core.runs.gists import change, gist
 from kfac_cli.model.arrays import InMemory
 from kfac_cli.model.views import Triangle
-from tests.support import DATA, gram, save_run, training
+from tests.support import DATA, ROOT, gram, save_run, training
 
 
 def story(result):

@@ -1,7 +1,7 @@
 """Scripts written against a release keep working, and the files that it wrote still open."""
 
-import shutil
 import json
+import shutil
 from pathlib import Path
 
 import h5py

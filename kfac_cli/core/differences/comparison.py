@@ -1,7 +1,7 @@
-"""How two arrays differ, whether that is within a tolerance, and what would explain it."""
+"""How two arrays differ, and whether that is within a tolerance."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Self
@@ -12,7 +12,7 @@ from kfac_cli.core.accumulate import Range, ranges, run_here
 from kfac_cli.core.precision import RTOL
 from kfac_cli.core.survey import frobenius, ratio
 from kfac_cli.model.arrays import Array, Box, LazyArray, boxes, extent
-from kfac_cli.model.views import Corner, Divided, transposed
+from kfac_cli.model.views import Divided
 
 PASSING = ("equal", "close")
 # Dividing by a fitted scale rounds, so a scaled pair cannot be held to exact equality.
@@ -81,6 +81,7 @@ class Verdict(NamedTuple):
     relative_error: float | None = None
     scale: float | None = None
     hint: str | None = None
+    cause: str | None = None
 
     @property
     def passed(self) -> bool:
@@ -114,9 +115,9 @@ class Comparison(NamedTuple):
             and scale
             and 0 < scale < math.inf
             and found.error_max
-            and not _is_one(scale)
+            and not is_one(scale)
         ):
-            verdict = self._unscaled(actual, expected, scale)
+            verdict = self.unscaled(actual, expected, scale)
             return verdict._replace(status="close" if verdict.passed else "different", scale=scale)
         if not found.error_max:
             status = "equal"
@@ -124,44 +125,19 @@ class Comparison(NamedTuple):
             status = "close" if self.tolerance.admits(found) else "different"
         return Verdict(status, found.error_max, ratio(found.error_norm, found.expected_norm), scale)
 
-    def explain(self, actual: LazyArray, expected: LazyArray) -> Verdict:
-        """As `judge`, with the first change that would make a failing pair pass as the hint."""
-        verdict = self.judge(actual, expected)
-        if verdict.status not in ("different", "shape"):
-            return verdict
-        trials = self._trials(actual, expected, verdict)
-        return verdict._replace(hint=next((hint for hint, trial in trials if trial.passed), None))
-
     def _over(
         self, measure: Callable[[Box], Difference], cuts: list[Box], *arrays: LazyArray
     ) -> Difference:
         held = 4 * math.prod(extent(cuts[0]))
         return self.run(ranges(partial(_at, measure, cuts), len(cuts), 1, arrays, held))
 
-    def _unscaled(self, actual: LazyArray, expected: LazyArray, scale: float) -> Verdict:
+    def unscaled(self, actual: LazyArray, expected: LazyArray, scale: float) -> Verdict:
         tolerance = self.tolerance._replace(rtol=max(self.tolerance.rtol, SCALING_RTOL))
         plain = self._replace(tolerance=tolerance, up_to_scale=False)
         return plain.judge(Divided(actual, scale), expected)
 
-    def _trials(
-        self, actual: LazyArray, expected: LazyArray, verdict: Verdict
-    ) -> Iterator[tuple[str, Verdict]]:
-        if verdict.scale and math.isfinite(verdict.scale) and not _is_one(verdict.scale):
-            yield "scaled", self._unscaled(actual, expected, verdict.scale)
-        ndim = actual.ndim
-        if ndim >= 2:
-            yield "transposed", self.judge(transposed(actual), expected)
-        if verdict.status == "different":
-            loose = self.tolerance._replace(rtol=RTOL["bfloat16"])
-            yield "rounding", self._replace(tolerance=loose).judge(actual, expected)
-        elif ndim == expected.ndim and actual.shape[:-2] == expected.shape[:-2]:
-            gaps = {a - e for a, e in zip(actual.shape, expected.shape, strict=True)} - {0}
-            common = tuple(map(min, actual.shape, expected.shape))
-            if gaps in ({1}, {-1}) and 0 not in common:
-                yield "bias", self.judge(Corner(actual, common), Corner(expected, common))
 
-
-def _is_one(scale: float) -> bool:
+def is_one(scale: float) -> bool:
     return abs(scale - 1) <= SCALING_RTOL
 
 

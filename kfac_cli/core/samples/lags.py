@@ -14,7 +14,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kfac_cli.core.samples.geometry import Geometry, Pair
+from kfac_cli.choices import PaddingMode
+from kfac_cli.core.samples.geometry import Geometry, Sizes
 from kfac_cli.core.samples.rows import Patches
 from kfac_cli.model.arrays import Array, Floats
 
@@ -25,6 +26,7 @@ RUN = 768
 # With fewer channels the products are too small to be quick.
 LEAST_CHANNELS = 16
 
+Pair = tuple[int, int]
 # The pixels [start, stop) along one axis, and the taps that visit them.
 Stretch = tuple[int, int, list[int]]
 
@@ -33,6 +35,7 @@ def suits(patches: Patches) -> bool:
     geometry = patches.geometry
     return (
         geometry.stride == (1, 1)
+        and (geometry.padding_mode, geometry.transposed) == (PaddingMode.ZEROS, False)
         and 1 < geometry.taps <= 49
         and patches.channels >= LEAST_CHANNELS
         and all(patches.image[axis] >= 2 * geometry.reach(axis) for axis in (0, 1))
@@ -110,10 +113,10 @@ def _lags(geometry: Geometry) -> dict[Pair, list[tuple[Pair, Pair]]]:
     return lags
 
 
-def _stretches(geometry: Geometry, image: Pair, axis: int) -> Iterator[Stretch]:
+def _stretches(geometry: Geometry, image: Sizes, axis: int) -> Iterator[Stretch]:
     outputs, length = geometry.output_size(image)[axis], image[axis]
     starts = [
-        tap * geometry.dilation[axis] - geometry.padding[axis]
+        tap * geometry.dilation[axis] - geometry.margins(axis)[0]
         for tap in range(geometry.window[axis])
     ]
     edges = {min(max(edge, 0), length) for start in starts for edge in (start, start + outputs)}

@@ -1,14 +1,17 @@
 """An array seen as [samples, features], read a range of samples at a time."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from kfac_cli.core.accumulate import Range, Total, block_rows, ranges
 from kfac_cli.core.samples.geometry import Geometry
 from kfac_cli.core.survey import require_finite
-from kfac_cli.model.arrays import Array, Box, LazyArray, Shape
+from kfac_cli.errors import DimensionMismatchError
+from kfac_cli.model.arrays import Array, Box, LazyArray, Shape, extent, relative
 
 
 class Samples:
@@ -46,40 +49,57 @@ class Samples:
 
 
 class Patches(Samples):
-    """The patches of 4-D activations, in the order (c, kh, kw), made as they are asked for."""
+    """The patches of activations, in the order (c, k1, k2, ...), made as they are asked for."""
 
     def __init__(self, array: LazyArray, axis: int, geometry: Geometry) -> None:
         super().__init__(array, axis)
-        self.geometry, self.channels = geometry, self.features
-        self.image = self.grid[1], self.grid[2]
+        self.geometry, self.channels, self.image = geometry, self.features, self.grid[1:]
         self.grid = (self.grid[0], *geometry.output_size(self.image))
         self.features = self.channels * geometry.taps
 
-    def pixels(self, box: Box) -> Array:
-        """The activations [n, h, w, channels] in a box of (example, row, column)."""
-        return super()._values(box, checked=True)
+    def pixels(self, box: Box, checked: bool = True) -> Array:
+        """The activations [n, *spatial, channels] in a box of examples and places."""
+        return super()._values(box, checked)
 
     def _values(self, box: Box, checked: bool) -> Array:
-        geometry = self.geometry
-        inside, margins = [], []
-        for axis, outputs in enumerate(box[1:]):
-            stride, padding = geometry.stride[axis], geometry.padding[axis]
-            first = outputs.start * stride - padding
-            last = (outputs.stop - 1) * stride - padding + geometry.reach(axis)
-            low, high = (min(max(edge, 0), self.image[axis]) for edge in (first, last))
-            before = min(max(low - first, 0), last - first)
-            inside.append(slice(low, high))
-            margins.append((before, last - first - before - (high - low)))
-        pixels = self.pixels((box[0], *inside))
-        if self.axis == 1:
-            padded = np.pad(np.moveaxis(pixels, -1, 0), [(0, 0), (0, 0), *margins])
-            padded = np.moveaxis(padded, 0, -1)
-        else:
-            padded = np.pad(pixels, [(0, 0), *margins, (0, 0)])
-        reach = geometry.reach(0), geometry.reach(1)
-        windows = sliding_window_view(padded, reach, axis=(1, 2))
-        (sh, sw), (dh, dw) = geometry.stride, geometry.dilation
-        return np.asarray(windows[:, ::sh, ::sw, :, ::dh, ::dw])
+        geometry, axes = self.geometry, range(self.geometry.axes)
+        windows = sliding_window_view(
+            self._padded(box, checked),
+            tuple(map(geometry.reach, axes)),
+            tuple(axis + 1 for axis in axes),
+        )
+        steps = (slice(None, None, geometry.step(axis)) for axis in axes)
+        taps = (slice(None, None, -d if geometry.transposed else d) for d in geometry.dilation)
+        return np.asarray(windows[:, *steps, :, *taps])
+
+    def _padded(self, box: Box, checked: bool) -> Array:
+        """All of the padded input that the outputs in `box` see: [n, *spatial, channels]."""
+        cuts = [self.geometry.pieces(k, self.image[k], s) for k, s in enumerate(box[1:])]
+        shape = box[0].stop - box[0].start, *(span for span, _ in cuts)
+        if not all(pieces for _, pieces in cuts):
+            return np.zeros((*shape, self.channels))
+        bounds = tuple(
+            slice(min(p.source.start for p in pieces), max(p.source.stop for p in pieces))
+            for _, pieces in cuts
+        )
+        # A wrapped margin lies at the far end, and what is between need not be read.
+        near = math.prod(extent(bounds)) <= 2 * math.prod(shape[1:])
+        around, padded = self.pixels((box[0], *bounds), checked) if near else None, None
+        for pieces in itertools.product(*(pieces for _, pieces in cuts)):
+            if around is None:
+                values = self.pixels((box[0], *(p.source for p in pieces)), checked)
+            else:
+                values = around[:, *relative([s.start for s in bounds], [p.source for p in pieces])]
+            if padded is None:
+                padded = (
+                    np.moveaxis(np.zeros((self.channels, *shape), values.dtype), 0, -1)
+                    if self.axis == 1
+                    else np.zeros((*shape, self.channels), values.dtype)
+                )
+            turns = (slice(None, None, p.step) for p in pieces)
+            padded[:, *(p.target for p in pieces)] = values[:, *turns]
+        assert padded is not None
+        return padded
 
 
 def _range_boxes(grid: Shape, start: int, stop: int) -> Iterator[Box]:
@@ -96,3 +116,24 @@ def _range_boxes(grid: Shape, start: int, stop: int) -> Iterator[Box]:
             for rest in _range_boxes(grid[1:], offset, end):
                 yield (slice(index, index + 1), *rest)
             start += end - offset
+
+
+def sample_tasks(
+    measure: Callable[[int, int], Total], sides: Sequence[Samples], grid: Shape, result: int
+) -> list[Range[Total]]:
+    width = sum(side.features for side in sides)
+    step = block_rows(grid, width, result)
+    arrays = [side.array for side in sides]
+    return ranges(measure, sides[0].count, step, arrays, 2 * step * width + 4 * result)
+
+
+def require_same_features(batches: Sequence[Samples]) -> None:
+    for samples in batches:
+        if not samples.features:
+            raise DimensionMismatchError(f"{samples.array.label} has no features: it is empty.")
+        if samples.features != batches[0].features:
+            raise DimensionMismatchError(
+                f"{samples.array.label} has {samples.features} features but "
+                f"{batches[0].array.label} has {batches[0].features}. "
+                "The batches must all come from one layer."
+            )

@@ -1,22 +1,22 @@
-"""The statistics of a layer's samples: g^T a, the Kronecker factors, and channel moments."""
+"""The sums over a layer's samples: g a^T, a a^T and g g^T."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from kfac_cli.choices import GroupLayout, Normalize
-from kfac_cli.core.accumulate import Moments, Range, Sums, Total, block_rows, ranges
+from kfac_cli.core.accumulate import Range, Sums, ranges
 from kfac_cli.core.samples import lags
 from kfac_cli.core.samples.batch import Batch
+from kfac_cli.core.samples.examples import Basis, Examples, by_group
 from kfac_cli.core.samples.geometry import Geometry
-from kfac_cli.core.samples.rows import Patches, Samples
-from kfac_cli.core.survey import require_finite
-from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, require_range
+from kfac_cli.core.samples.rows import Patches, Samples, require_same_features, sample_tasks
+from kfac_cli.core.survey import frobenius, require_finite
+from kfac_cli.errors import DimensionMismatchError, InvalidParameterError
 from kfac_cli.limits import require_result
-from kfac_cli.model.arrays import Array, Floats, Shape
+from kfac_cli.model.arrays import Floats
 from kfac_cli.spelling import option
 
 CACHED = 2**17
@@ -25,16 +25,14 @@ CACHED = 2**17
 class LayerSamples:
     """The batches of one layer, checked against one another, its geometry and its groups."""
 
-    def __init__(
-        self, batches: Sequence[Batch], geometry: Geometry, groups: int = 1, bias: bool = False
-    ) -> None:
+    def __init__(self, batches: Sequence[Batch], groups: int = 1, bias: bool = False) -> None:
         if not isinstance(groups, int | np.integer) or groups < 1:
             raise InvalidParameterError(
                 f"{option('groups')} must be at least 1 and whole, not {groups}."
             )
         self.batches, self.groups, self.add_bias = batches, int(groups), bias
-        inputs, grads = batches[0]
-        for side in zip(*batches, strict=True):
+        inputs, grads, geometry, _ = batches[0]
+        for side in zip(*(batch.sides for batch in batches), strict=True):
             require_same_features(side)
         self.in_channels, self.has_bias = _read_columns(inputs, geometry, bias)
         for samples, number, noun in (
@@ -49,7 +47,7 @@ class LayerSamples:
                 )
         self.group_in = inputs.features // self.groups + bias
         self.group_out = grads.features // self.groups
-        self.samples = sum(batch.grads.count for batch in batches)
+        self.samples = sum(batch.samples for batch in batches)
         counts = [batch.examples for batch in batches]
         self.examples = None if None in counts else sum(n or 0 for n in counts)
 
@@ -65,26 +63,63 @@ class LayerSamples:
 
     def factor_tasks(self) -> list[Range[Sums]]:
         """Tasks whose merged terms are sum(a a^T) and sum(g g^T), each a stack by group."""
-        for name, size in (("A", self.group_in), ("G", self.group_out)):
-            require_result(name, (self.groups, size, size)[self.groups == 1 :], copies=4)
-        result = self.groups * (self.group_in**2 + self.group_out**2)
-        tasks = []
+        result, tasks = self._factor_entries(), []
         for batch in self.batches:
             inputs = batch.inputs
-            if self.groups == 1 and isinstance(inputs, Patches) and lags.suits(inputs):
+            whole = self.groups == 1 and not batch.mask
+            if whole and isinstance(inputs, Patches) and lags.suits(inputs):
                 examples = lags.block_examples(inputs)
                 step = examples * math.prod(inputs.grid[1:])
                 held = step * (3 * inputs.channels + 2 * batch.grads.features) + 4 * result
                 measure = partial(_lag_grams, inputs, batch.grads, self.add_bias)
-                tasks += ranges(measure, inputs.count, step, [s.array for s in batch], held)
+                tasks += ranges(measure, inputs.count, step, [s.array for s in batch.sides], held)
             else:
                 tasks += self._plan(partial(_grams, batch, *self._options), batch, result)
         return tasks
 
-    def divisors(self, normalize: Normalize) -> tuple[int, int]:
+    def reduced_tasks(self) -> list[Range[Sums]]:
+        """As `factor_tasks`, with the mean input and the summed gradient of each example."""
+        result = self._factor_entries()
+        return [task for x in self.by_example() for task in x.tasks(x.reduced, result)]
+
+    def square_tasks(self, bases: Sequence[Basis]) -> list[Range[Sums]]:
+        """Tasks whose merged terms are sum_n (QG^T D[n] QA)^2 in each of `bases`."""
+        shape = self.groups, self.group_out, self.group_in
+        require_result("the corrected eigenvalues", shape[self.groups == 1 :], 5 * len(bases))
+        return [
+            task
+            for x in self.by_example()
+            for task in x.tasks(partial(x.squares, bases), len(bases) * math.prod(shape))
+        ]
+
+    def padding_tasks(self) -> list[Range[Sums]]:
+        """Tasks whose merged term is sum |g|^2 over the padding, and over the real samples."""
+        return [
+            task
+            for batch in self.batches
+            for task in sample_tasks(partial(_padding, batch), [batch.grads], batch.grid, 2)
+        ]
+
+    def by_example(self) -> list[Examples]:
+        for batch in self.batches:
+            if batch.examples is None and batch.geometry.taps > 1:
+                raise DimensionMismatchError(
+                    f"{batch.inputs.array.label} and {batch.grads.array.label} are 2-D, so they do "
+                    "not tell which patches belong to one example. Save them as [N, T, features]."
+                )
+        return [Examples(batch, *self._options) for batch in self.batches]
+
+    @property
+    def terms(self) -> int:
+        """How many examples there are, taking each row for one where nothing says otherwise."""
+        return sum(batch.examples or batch.samples for batch in self.batches)
+
+    def divisors(self, normalize: Normalize, reduce: bool = False) -> tuple[int, int]:
         """What the sums of A and of G are divided by."""
         if normalize is Normalize.NONE:
             return 1, 1
+        if reduce:
+            return self.terms, self.terms
         if normalize is Normalize.SAMPLES:
             return self.samples, self.samples
         if self.examples is None:
@@ -102,29 +137,12 @@ class LayerSamples:
         return self.groups, self.add_bias
 
     def _plan(self, measure: "partial[Sums]", batch: Batch, result: int) -> list[Range[Sums]]:
-        grid = max(batch.inputs.grid, batch.grads.grid, key=len)
-        return _tasks(measure, batch, grid, result)
+        return sample_tasks(measure, batch.sides, batch.grid, result)
 
-
-def _tasks(
-    measure: Callable[[int, int], Total], sides: Sequence[Samples], grid: Shape, result: int
-) -> list[Range[Total]]:
-    width = sum(side.features for side in sides)
-    step = block_rows(grid, width, result)
-    arrays = [side.array for side in sides]
-    return ranges(measure, sides[0].count, step, arrays, 2 * step * width + 4 * result)
-
-
-def require_same_features(batches: Sequence[Samples]) -> None:
-    for samples in batches:
-        if not samples.features:
-            raise DimensionMismatchError(f"{samples.array.label} has no features: it is empty.")
-        if samples.features != batches[0].features:
-            raise DimensionMismatchError(
-                f"{samples.array.label} has {samples.features} features but "
-                f"{batches[0].array.label} has {batches[0].features}. "
-                "The batches must all come from one layer."
-            )
+    def _factor_entries(self) -> int:
+        for name, size in (("A", self.group_in), ("G", self.group_out)):
+            require_result(name, (self.groups, size, size)[self.groups == 1 :], copies=4)
+        return self.groups * (self.group_in**2 + self.group_out**2)
 
 
 def _read_columns(
@@ -143,19 +161,14 @@ def _read_columns(
     return (inputs.features // geometry.taps if geometry.kernel else None), True
 
 
-def _by_group(rows: Array, groups: int) -> Floats:
-    """[groups, samples, features / groups] in float64."""
-    return rows.astype(np.float64, copy=False).reshape(len(rows), groups, -1).swapaxes(0, 1)
-
-
 def _cross(batch: Batch, groups: int, bias: bool, start: int, stop: int) -> Sums:
-    inputs = batch.inputs.rows(start, stop, checked=False)
-    g = _by_group(batch.grads.rows(start, stop), groups)
+    inputs, grads, _ = batch.rows(start, stop, checked=False)
+    g = by_group(grads, groups)
     # Each run is widened just before it is used, so that it is still in the cache.
     run = max(CACHED // inputs.shape[1], 3 * g.shape[-1])
-    total = g[:, :run].mT @ _by_group(inputs[:run], groups)
+    total = g[:, :run].mT @ by_group(inputs[:run], groups)
     for i in range(run, len(inputs), run):
-        total += g[:, i : i + run].mT @ _by_group(inputs[i : i + run], groups)
+        total += g[:, i : i + run].mT @ by_group(inputs[i : i + run], groups)
     # NaN and Inf spread to the product, which is much smaller to search than the block.
     if not np.isfinite(total).all():
         require_finite(inputs, batch.inputs.array)
@@ -165,17 +178,23 @@ def _cross(batch: Batch, groups: int, bias: bool, start: int, stop: int) -> Sums
 
 
 def _grams(batch: Batch, groups: int, bias: bool, start: int, stop: int) -> Sums:
-    a, g = (_by_group(side.rows(start, stop), groups) for side in batch)
+    a, g = (by_group(rows, groups) for rows in batch.rows(start, stop)[:2])
     gram = a.mT @ a
-    return Sums([_bordered(gram, a.sum(axis=1), stop - start) if bias else gram, g.mT @ g])
+    return Sums([_bordered(gram, a.sum(axis=1), a.shape[1]) if bias else gram, g.mT @ g])
 
 
 def _lag_grams(inputs: Patches, grads: Samples, bias: bool, start: int, stop: int) -> Sums:
     """As `_grams` for one group, on a range of whole examples."""
     locations = math.prod(inputs.grid[1:])
     gram, sums = (x[None] for x in lags.lag_sums(inputs, start // locations, stop // locations))
-    g = _by_group(grads.rows(start, stop), 1)
+    g = by_group(grads.rows(start, stop), 1)
     return Sums([_bordered(gram, sums, stop - start) if bias else gram, g.mT @ g])
+
+
+def _padding(batch: Batch, start: int, stop: int) -> Sums:
+    g = batch.grads.rows(start, stop, checked=False)
+    kept = batch.mask.kept(start, stop) if batch.mask else np.ones(len(g), bool)
+    return Sums([np.array([frobenius(g[~kept]), frobenius(g[kept])]) ** 2])
 
 
 def _bordered(gram: Floats, sums: Floats, samples: int) -> Floats:
@@ -196,49 +215,3 @@ def arrange(blocks: Floats, layout: GroupLayout) -> Floats:
         for k, block in enumerate(blocks):
             dense[k * outputs : (k + 1) * outputs, k * inputs : (k + 1) * inputs] = block
     return np.ascontiguousarray(dense.T) if layout is GroupLayout.IN_OUT else dense
-
-
-class Factors(NamedTuple):
-    a: Floats
-    g: Floats
-
-
-@np.errstate(all="ignore")
-def normalized(sums: Sums, divisors: tuple[int, int], grad_scale: float) -> Factors:
-    """A and G from their sums: matrices for one group, stacks for several."""
-    a, g = sums.terms
-    a /= divisors[0]
-    g *= grad_scale * grad_scale
-    g /= divisors[1]
-    return Factors(a, g) if len(a) > 1 else Factors(a[0], g[0])
-
-
-def require_grad_scale(scale: float) -> None:
-    require_range("grad_scale", scale)
-    if not scale:
-        raise InvalidParameterError(
-            f"{option('grad_scale', 0)} would make G zero. Use N for a mean loss."
-        )
-
-
-def moment_tasks(batches: Sequence[Samples]) -> list[Range[Moments]]:
-    require_same_features(batches)
-    return [
-        task
-        for samples in batches
-        for task in _tasks(partial(_moments, samples), [samples], samples.grid, samples.features)
-    ]
-
-
-def _moments(samples: Samples, start: int, stop: int) -> Moments:
-    rows, count = samples.rows(start, stop, checked=False).astype(np.float64), stop - start
-    mean, raw = np.dot(np.ones(count), rows) / count, np.einsum("ij,ij->j", rows, rows)
-    squares = raw - count * mean * mean
-    # The short formula saves a pass, and stands only where it has lost under three digits.
-    if not (np.isfinite(raw).all() and (1e3 * squares >= raw).all()):
-        require_finite(rows, samples.array)
-        origin = rows[0].copy()  # so that a constant channel has a variance of exactly 0
-        rows -= origin
-        rows -= (offset := rows.mean(axis=0))
-        mean, squares = origin + offset, np.einsum("ij,ij->j", rows, rows)
-    return Moments(count, mean, squares)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kfac_cli.choices import DampingMode
-from kfac_cli.core.algebra import load_finite, require_shape
+from kfac_cli.core.algebra import load_finite, require_shape, swapped
 from kfac_cli.core.solvers.dense import eigenpairs
 from kfac_cli.core.spectra.damping import Layer, Shifts, working_damping
 from kfac_cli.core.spectra.measurements import Measurements, Status, measure_diagonal
@@ -34,16 +34,19 @@ def precondition(
     damping: float,
     mode: DampingMode,
     precision: str | None = None,
+    transpose: bool = False,
 ) -> Update:
     """Apply the inverse of the damped layer to `gradient` [out, in] or [out, c, kh, kw].
 
     `a` is [in, in] and `g` [out, out], or they are stacks [k, in, in] and [k, out / k, out / k].
+    A vector `a` is a diagonal. With `transpose`, the gradient's first two axes are [in, out].
     With A = Qa diag(a) Qa^T and G alike, every mode divides Qg^T grad Qa entry by entry.
     """
     require_range("damping", damping, 0)
-    groups = _require_fit(gradient, a, g)
+    groups = _require_fit(gradient, a, g, transpose)
     values = load_finite(gradient, copies=5)
-    blocks = values.reshape(groups, g.shape[-1], a.shape[-1])
+    turned = swapped(values, groups) if transpose else values
+    blocks = turned.reshape(groups, g.shape[-1], a.shape[-1])
     update, all_shifts = np.empty_like(blocks), []
     unfit: list[tuple[float, str]] = []
     for k in range(groups):
@@ -57,7 +60,7 @@ def precondition(
             unfit.append((layer.working_damping(mode), _blame(layer, shifts, members)))
             continue
         scales = np.outer(values_g + shifts.g, values_a + shifts.a) + shifts.product
-        update[k] = qg @ ((qg.T @ blocks[k] @ qa) / scales) @ qa.T
+        update[k] = _divided(blocks[k], qa, qg, scales)
     if unfit:
         works, cause = max(unfit)
         state = (
@@ -71,15 +74,24 @@ def precondition(
             f"{cause}, so the layer cannot be inverted {state}. "
             f"{option('damping', works)} works in {mode} mode."
         )
-    return Update(values, update.reshape(values.shape), all_shifts)
+    shaped = update.reshape(turned.shape)
+    return Update(values, swapped(shaped, groups) if transpose else shaped, all_shifts)
 
 
 @np.errstate(all="ignore")
 def precondition_corrected(
-    gradient: LazyArray, qa: LazyArray, qg: LazyArray, corrected: LazyArray, damping: float
+    gradient: LazyArray,
+    qa: LazyArray,
+    qg: LazyArray,
+    corrected: LazyArray,
+    damping: float,
+    transpose: bool = False,
 ) -> Update:
-    """EK-FAC's QG ((QG^T grad QA) / (lam + L)) QA^T, with lam `corrected` [out, in] or stacks."""
-    groups = _require_fit(gradient, qa, qg)
+    """EK-FAC's QG ((QG^T grad QA) / (lam + L)) QA^T, with lam `corrected` [out, in] or stacks.
+
+    A diagonal A has no QA, and is given in its place.
+    """
+    groups = _require_fit(gradient, qa, qg, transpose)
     shape = groups, qg.shape[-1], qa.shape[-1]
     fits = corrected.shape[-2:] == shape[1:] and corrected.size == gradient.size
     require_shape(corrected, fits, f"{dims(shape[groups == 1 :])}, to fit its bases")
@@ -91,11 +103,25 @@ def precondition_corrected(
             f"the smallest of {corrected.label} is {scales.min():.3g}, so the layer cannot be "
             f"inverted at damping {shift:g}. {option('damping', working_damping(found))} works."
         )
-    update = left @ ((left.mT @ values.reshape(shape) @ right) / (scales + shift)) @ right.mT
-    return Update(values, update.reshape(values.shape), [Shifts(product=shift)])
+    turned = swapped(values, groups) if transpose else values
+    update = _divided(turned.reshape(shape), right if qa.ndim > 1 else None, left, scales + shift)
+    update = update.reshape(turned.shape)
+    return Update(values, swapped(update, groups) if transpose else update, [Shifts(product=shift)])
 
 
-def _decompose(factor: LazyArray, precision: str | None) -> tuple[Measurements, Floats, Floats]:
+def _divided(gradient: Floats, qa: Floats | None, qg: Floats | None, scales: Floats) -> Floats:
+    """QG ((QG^T gradient QA) / scales) QA^T, where None is the identity."""
+    inner = gradient if qg is None else qg.mT @ gradient
+    inner = (inner if qa is None else inner @ qa) / scales
+    inner = inner if qg is None else qg @ inner
+    return inner if qa is None else inner @ qa.mT
+
+
+def _decompose(
+    factor: LazyArray, precision: str | None
+) -> tuple[Measurements, Floats, Floats | None]:
+    if factor.ndim == 1:
+        return measure_diagonal(factor, precision), load_finite(factor), None
     matrix, profile = load_matrix(factor, precision, copies=4)
     if profile.bad.total:
         require_finite(matrix, factor)
@@ -122,9 +148,9 @@ def _blame(layer: Layer, shifts: Shifts, members: list[LazyArray]) -> str:
     return " and ".join(causes)
 
 
-def _require_fit(gradient: LazyArray, a: LazyArray, g: LazyArray) -> int:
+def _require_fit(gradient: LazyArray, a: LazyArray, g: LazyArray, transpose: bool) -> int:
     """The number of groups, or an error that says why the gradient does not fit the factors."""
-    for factor in (a, g):
+    for factor in (a, g)[a.ndim == 1 and a.size > 0 :]:
         require_shape(factor, is_square(factor.shape), "a square matrix or a stack of them")
     groups, others = (math.prod(x.shape[:-2]) for x in (a, g))
     if groups != others:
@@ -135,10 +161,17 @@ def _require_fit(gradient: LazyArray, a: LazyArray, g: LazyArray) -> int:
     require_shape(gradient, gradient.ndim >= 2, "[out, in] or [out, c, kh, kw]")
     rows, columns = gradient.shape[0], math.prod(gradient.shape[1:])
     outputs, inputs = groups * g.shape[-1], a.shape[-1]
+    stored, taps = (rows, columns), math.prod(gradient.shape[2:])
+    swap = (groups * gradient.shape[1], rows * taps // groups) if rows % groups == 0 else (0, 0)
+    rows, columns = swap if transpose else stored
     if (rows, columns) == (outputs, inputs):
         return groups
     turned = math.prod(gradient.shape[:-1]), gradient.shape[-1]
-    if turned == (inputs, outputs):
+    if transpose and stored == (outputs, inputs):
+        cause = f"It would fit without {option('transpose', True)}."
+    elif swap == (outputs, inputs):
+        cause = f"It would fit transposed ({option('transpose', True)}), or with A and G swapped."
+    elif turned == (inputs, outputs):
         cause = "It would fit transposed, or with A and G swapped."
     elif (rows, columns + 1) == (outputs, inputs):
         cause = (
@@ -156,5 +189,5 @@ def _require_fit(gradient: LazyArray, a: LazyArray, g: LazyArray) -> int:
         cause = "Check that all three are of the same layer."
     raise DimensionMismatchError(
         f"{gradient.label} is {dims(gradient.shape)}, but {g.label} and {a.label} need "
-        f"{outputs}x{inputs}. {cause}"
+        f"{dims((outputs, inputs)[:: -1 if transpose else 1])}. {cause}"
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kfac_cli.core.algebra import representable
+from kfac_cli.core.algebra import load_finite, representable
 from kfac_cli.core.precision import EPS, narrow
 from kfac_cli.core.solvers import dense
 from kfac_cli.core.spectra.clamper import Clamper
@@ -85,6 +85,8 @@ def regularize(
 
     Returns None for a probable weight if `skip_weight` is set.
     """
+    if array.ndim == 1:
+        return _diagonal(array, bounds, damping, dtype)
     matrix, profile = load_matrix(array, precision, copies=5)
     if profile.bad.total:
         require_finite(matrix, array)
@@ -122,6 +124,30 @@ def regularize(
     return Regularized(written, before, after, ratio(change, profile.frobenius), overshot)
 
 
+def _diagonal(array: LazyArray, bounds: Bounds, damping: float, dtype: str) -> Regularized:
+    """Of a diagonal matrix that is stored as a vector, whose entries are its eigenvalues."""
+    values = load_finite(array)
+    written = narrow(values + damping, dtype, array.label)
+    if not bounds.hold(measure(InMemory(written)).damped()):
+        top = float(written.max())
+        _require_floor(floor := bounds.floor(top), bounds, array.label)
+        # The margin is for the division that gives the condition number.
+        floor *= 1 + 4 * EPS["float64"] * (bounds.least < floor < min(top, bounds.most))
+        written = np.clip(written, *representable(floor, bounds.most, dtype))
+    change = ratio(frobenius(written - values), frobenius(values))
+    return Regularized(
+        written, measure(array).damped(), measure(InMemory(written)).damped(), change
+    )
+
+
+def _require_floor(floor: float, bounds: Bounds, label: str) -> None:
+    if bounds.max_condition and floor <= 0:
+        raise InvalidParameterError(
+            f"{label} has no positive eigenvalue, so {option('max_condition')} cannot set a floor. "
+            f"Add a positive {option('min_eigenvalue')} or {option('damping')}."
+        )
+
+
 def _clamp(
     matrix: Floats,
     ends: tuple[float, float],
@@ -131,11 +157,7 @@ def _clamp(
 ) -> tuple[Array, Conditioning]:
     """Clamp, round, measure, and widen the margins until the rounded matrix is within bounds."""
     floor, ceiling = bounds.floor(ends[1]), bounds.most
-    if bounds.max_condition and floor <= 0:
-        raise InvalidParameterError(
-            f"{label} has no positive eigenvalue, so {option('max_condition')} cannot set a floor. "
-            f"Add a positive {option('min_eigenvalue')} or {option('damping')}."
-        )
+    _require_floor(floor, bounds, label)
     # Another solver must also find the bounds kept, so they are cleared by its error too.
     wide, top = len(matrix) >= dense.WIDE, max(min(ends[1], ceiling), floor)
     slack = 4 * EPS["float64"] * max(min(max(map(abs, ends)), ceiling), floor)

@@ -3,10 +3,10 @@
 A size is held against the largest that it has had, so one that dips and returns has not grown.
 """
 
-from itertools import takewhile
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from kfac_cli.core.runs.tracks import Point, Run, Track
