@@ -1,6 +1,6 @@
 """Makes the sample data, and shows how to dump a layer's arrays from PyTorch.
 
-Needs torch, scikit-learn and h5py. It trains a small CNN on scikit-learn's copy of the UCI
+Needs torch and scikit-learn. It trains a small CNN on scikit-learn's copy of the UCI
 handwritten digits (E. Alpaydin and C. Kaynak, CC BY 4.0) and saves one batch beside this file.
 """
 
@@ -13,6 +13,8 @@ import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn import functional
+
+import kfac_cli
 
 HERE = Path(__file__).parent
 BATCH = 64
@@ -90,6 +92,18 @@ def save_walkthrough(conv: nn.Conv2d, seen: dict[str, Tensor]) -> None:
     save("walkthrough/my_update.npy", g.inverse() @ gradient.double() @ a.inverse())
 
 
+def save_recording(model: nn.Module, images: Tensor, labels: Tensor) -> None:
+    """A recording, and factors made without it, of which one has a fault."""
+    path, layers, mine = HERE / "walkthrough/step.h5", ("conv1", "fc2"), {}
+    with kfac_cli.torch.record(model, path, grad_scale=BATCH, select=layers):
+        seen = record(model, images, labels)
+    for layer in layers:
+        a, g, samples = sums(seen[layer])
+        mine |= {f"{layer}/A": (a / samples).float(), f"{layer}/G": (g / BATCH).float()}
+    mine["fc2/G"] /= BATCH**2  # as if from the gradient of the mean loss
+    torch.save(mine, HERE / "walkthrough/mine.pt")
+
+
 def save_factors(whole: dict[str, dict[str, Tensor]]) -> None:
     """A healthy dump, and the same dump with two faults put in."""
     with h5py.File(HERE / "factors.h5", "w") as healthy, h5py.File(HERE / "sick.h5", "w") as sick:
@@ -118,6 +132,7 @@ def main() -> None:
     save("grouped_grads.npy", rows(seen["conv2"])[1][:1024])
     save("bn_input.npy", seen["norm"]["input"])
     save_walkthrough(model.conv1, seen["conv1"])
+    save_recording(model, images[:BATCH], labels[:BATCH])
     save_factors(record(model, images, labels))
 
 

@@ -27,7 +27,7 @@ def blocks(page, kinds):
 def words(text):
     """Numbers as numbers and no rules, since rounding noise differs from machine to machine."""
     return [
-        float(w) if re.fullmatch(r"-?\d[\d.]*(e[+-]\d+)?", w) else w
+        float(w) if re.fullmatch(r"-?\d+(\.\d*)?(e[+-]\d+)?", w) else w
         for w in text.replace("─", "").split()
     ]
 
@@ -104,3 +104,15 @@ def test_the_example_layout_works(monkeypatch):
     sums = {"inputs": 8 * np.eye(2), "outputs": 4 * np.eye(3), "n": 4}
     loaded = kfac_cli.load({"run": {"version": 2, "curvature": {"fc1": sums}}})
     assert {name: m.trace() for name, m in loaded.items()} == {"fc1/A": 4, "fc1/G": 3}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("page", ["walkthrough.md", "recording.md"])
+def test_the_recorder_s_examples_work(torch, kfac, page):
+    ((_, text),) = blocks(ROOT / "docs" / page, "python")
+    names = {"kfac_cli": kfac_cli, "model": torch.nn.Linear(3, 2), "loss_fn": torch.nn.MSELoss()}
+    for n, batch in (("", (4, 5)), ("2", (2, 3))):
+        names |= {f"x{n}": torch.randn(*batch, 3), f"y{n}": torch.randn(*batch, 2)}
+        names[f"mask{n}"] = torch.ones(batch)
+    exec(text, names)
+    assert "Rebuilt autograd's gradient" in kfac("factors step.h5").out

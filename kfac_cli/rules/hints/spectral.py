@@ -43,7 +43,7 @@ def _beyond_rounding(pair: Pair) -> bool:
 
 @of_matrices
 def power(pair: Pair) -> str | None:
-    if not (_beyond_rounding(pair) and len(pair.a) > 1 and pair.symmetric):
+    if not (_beyond_rounding(pair) and len(pair.a) > 2 and pair.symmetric):
         return None
     a, e = pair.a / frobenius(pair.a), pair.e / pair.norm
     probes = np.random.default_rng(0).standard_normal((len(a), 4))
@@ -68,7 +68,7 @@ def _exponent(pair: Pair, base: Floats, target: Floats) -> float | None:
     values, vectors = eigenpairs(base)
     along = np.einsum("ij,ij->j", vectors, target @ vectors)
     clear = (values > RESOLVED * pair.floor(base)) & (along > RESOLVED * pair.floor(target))
-    if clear.sum() < min(3, len(base)):
+    if clear.sum() < 3:
         return None
     x, y = np.log(values[clear]), np.log(along[clear])
     # A logarithm is the surer, the further its number is above the rounding of the largest.
@@ -165,21 +165,29 @@ def _is_subset(pair: Pair, shares: Floats) -> bool:
     if not pair.context.counts:
         # Shares that lie close together and far from 1 are a scale, and noise around it.
         return bool(spread > min(margin, math.log(2)))
-    # Of two independent samples, the one with the far greater count is the larger anyway. Their
-    # logs lie on a semicircle of radius 2 sigma about the log of the counts' ratio, and the chance
-    # that it stops short of its edge is the large deviation of a random matrix.
-    m, n = pair.context.counts
-    sigma = float(logs.std())
-    short = max(0.0, 2 - abs(math.log(m / n)) / sigma) if sigma else 0.0
-    by_chance = math.exp(-(d**2) * short**3 / 24) > 1e-4
-    # Samples that share most of their terms are far more alike than independent ones.
-    nested = sigma**2 < 0.3 * d * (1 / m + 1 / n)
-    return bool(spread > 0.1 * margin and (nested or not by_chance))
+    return bool(spread > 0.1 * margin) and not _by_chance(logs, *pair.context.counts)
+
+
+def _by_chance(logs: Floats, m: float, n: float) -> bool:
+    """Could independent samples of m and n rows give these logs of shares, all below 0?
+
+    With far more rows on one side they would. The eigenvalues lie on a semicircle of radius 2
+    about a centre that the counts set. That they stop `short` of its edge has the chance
+    exp(-d^2 short^3 / 24), the large deviation of a random matrix.
+    """
+    d, sigma = len(logs), float(logs.std())
+    if min(m, n) < 4 * d:
+        centre = abs(m - n) / math.sqrt(d * (m + n))
+    elif sigma**2 < min(0.5, math.exp(-12 / d)) * d * (1 / m + 1 / n):
+        return False  # far more alike than independent samples are, so they share rows
+    else:
+        centre = abs(math.log(m / n)) / sigma
+    return math.exp(-(d**2) * max(0.0, 2 - centre) ** 3 / 24) > 1e-4
 
 
 @of_matrices
 def rotated(pair: Pair) -> str | None:
-    if not (_beyond_rounding(pair) and min(pair.a.shape) > 1 and pair.same_norm):
+    if not (_beyond_rounding(pair) and min(pair.a.shape) > 2 and pair.same_norm):
         return None
     mine, theirs = _spectrum(pair, pair.a), _spectrum(pair, pair.e)
     # Any two orthogonal matrices have the same singular values.
