@@ -1,11 +1,15 @@
-"""Seeded inputs for the benchmarks. Each is made once and kept in the data folder."""
+"""Seeded inputs for the benchmarks. Those with checkpoints need PyTorch."""
 
+import functools
+import math
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import h5py
 import numpy as np
 from numpy.lib.format import open_memmap
+from safetensors.numpy import save_file
 
 WIDTH = 4608
 SAMPLES = 128 * 56 * 56
@@ -69,6 +73,73 @@ def half_gigabyte(path: Path, nudged: bool) -> None:
             file[f"l{i}/A"] = np.nextafter(values, np.inf) if nudged else values
 
 
+def distilgpt2_factors() -> Iterator[tuple[str, str, int]]:
+    """(layer, side, width) of the 48 factors."""
+    sizes = {"c_attn": (768, 2304), "c_proj": (768, 768), "fc": (768, 3072), "out": (3072, 768)}
+    for block in range(6):
+        for name, widths in sizes.items():
+            for side, width in zip("AG", widths, strict=True):
+                yield f"h.{block}.{name}", side, width
+
+
+@functools.cache
+def covariance(width: int, seed: int) -> np.ndarray:
+    """Of 2,048 samples whose scales fall off as a power law, so the wide ones are singular."""
+    rng = np.random.default_rng([width, seed])
+    mixing = np.linalg.qr(np.random.default_rng(width).standard_normal((width, width)))[0]
+    x = (rng.standard_normal((2048, width)) * np.sqrt(power_law(width, exponent=1))) @ mixing
+    return (x.T @ x / len(x)).astype(np.float32)
+
+
+def checkpoint(path: Path, step: int = 1) -> None:
+    """As kfac-pytorch saves it. Each factor is a mixture of two, which drifts with the step."""
+    import torch
+
+    layers: dict[str, dict[str, object]] = {}
+    for i, (layer, side, width) in enumerate(distilgpt2_factors()):
+        share = 0.5 + 0.4 * math.sin(step + i)
+        mixed = share * covariance(width, 0) + (1 - share) * covariance(width, 1)
+        layers.setdefault(layer, {})[side] = torch.from_numpy(mixed)
+    torch.save({"steps": 100 * step, "layers": layers}, path)
+
+
+def run(path: Path, checkpoints: int) -> None:
+    path.mkdir(exist_ok=True)
+    for step in range(1, checkpoints + 1):
+        checkpoint(path / f"step_{100 * step}.pt", step)
+
+
+def plain_factors(path: Path, bases: bool) -> None:
+    import torch
+
+    vectors = functools.cache(lambda n: np.float32(np.linalg.eigh(np.float64(covariance(n, 0)))[1]))
+    held = {}
+    for layer, side, width in distilgpt2_factors():
+        held[f"{layer}/{side}"] = torch.tensor(covariance(width, 0))
+        held |= {f"{layer}/Q{side}": torch.tensor(vectors(width))} if bases else {}
+    torch.save(held, path)
+
+
+def narrow_factors(path: Path, number: int) -> None:
+    """Layers of two factors of width 8, each its own array."""
+    x = np.random.default_rng(0).standard_normal((number, 32, 8), np.float32)
+    save_file({f"l{i // 2}/{'AG'[i % 2]}": m for i, m in enumerate(x.mT @ x / 32)}, path)
+
+
+def recording(path: Path, examples: int) -> None:
+    """One 768 x 768 linear layer over 128 tokens, in the chunks that the recorder writes."""
+    rng, total = np.random.default_rng(0), np.zeros((768, 768))
+    with h5py.File(path, "w") as file:
+        (group := file.create_group("fc")).attrs["module"] = "Linear"
+        for role in ("input", "grad_output"):
+            group.create_dataset(role, (examples, 128, 768), np.float32, chunks=(1, 128, 768))
+        for n in range(examples):
+            a, g = rng.standard_normal((2, 128, 768), np.float32)
+            group["input"][n], group["grad_output"][n] = a, g
+            total += g.T @ a
+        group["weight_grad"] = np.float32(total)
+
+
 def _saved(make: Callable[[], np.ndarray]) -> Callable[[Path], None]:
     return lambda path: np.save(path, make())
 
@@ -88,6 +159,15 @@ MAKERS: dict[str, Callable[[Path], None]] = {
     "acts_grads.npy": lambda path: samples(path, (128, 64, 56, 56), False),
     "acts_x10.npy": lambda path: samples(path, (1280, 64, 56, 56), True),
     "acts_grads_x10.npy": lambda path: samples(path, (1280, 64, 56, 56), False),
+    "checkpoint.pt": checkpoint,
+    "run": lambda path: run(path, 6),
+    "run_x10": lambda path: run(path, 60),
+    "factors.pt": lambda path: plain_factors(path, False),
+    "bases.pt": lambda path: plain_factors(path, True),
+    "5000.safetensors": lambda path: narrow_factors(path, 5000),
+    "50000.safetensors": lambda path: narrow_factors(path, 50_000),
+    "recording.h5": lambda path: recording(path, 256),
+    "recording_x10.h5": lambda path: recording(path, 2560),
     "left.h5": lambda path: half_gigabyte(path, False),
     "same.h5": lambda path: half_gigabyte(path, False),
     "nudged.h5": lambda path: half_gigabyte(path, True),
@@ -100,3 +180,8 @@ def ensure(folder: Path, name: str) -> None:
         unfinished = folder / f"unfinished-{name}"
         MAKERS[name](unfinished)
         unfinished.rename(folder / name)
+
+
+def remove(folder: Path, name: str) -> None:
+    if name in MAKERS and (path := folder / name).exists():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()

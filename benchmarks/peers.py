@@ -3,7 +3,10 @@
 Each saves its answer as peer.npy. Those that take a type also give the float64 reference.
 """
 
+import glob
+import pickle
 import sys
+import zipfile
 
 import numpy as np
 
@@ -56,6 +59,98 @@ def unfold(acts, grads):
     a = torch.nn.functional.unfold(x, 3, padding=1).transpose(1, 2).flatten(0, 1)
     g = g.flatten(2).transpose(1, 2).flatten(0, 1)
     return (torch.cat([(a.T @ a).ravel(), (g.T @ g).ravel()]) / len(a)).numpy()
+
+
+def mapped(path):
+    """The factors of a checkpoint of float32 tensors, memory-mapped, without PyTorch."""
+    archive, data = zipfile.ZipFile(path), np.memmap(path, np.uint8, "r")
+    members = {item.filename.split("/", 1)[1]: item for item in archive.infolist()}
+
+    def tensor(key, offset, shape, *_):
+        at = members[f"data/{key}"].header_offset
+        start = at + 30 + int(data[at + 26 : at + 30].view("<u2").sum())
+        return np.ndarray(shape, np.float32, data, start + 4 * offset)
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            return tensor if name == "_rebuild_tensor_v2" else dict
+
+        def persistent_load(self, storage):
+            return storage[2]
+
+    return factors_of(Reader(archive.open(members["data.pkl"])).load())
+
+
+def factors_of(checkpoint):
+    return [layer[side] for layer in checkpoint["layers"].values() for side in "AG"]
+
+
+def changes(folder, load, dot):
+    """Each factor's trace, norm (which shows NaN and Inf) and change since the last checkpoint."""
+    rows, before = [], None
+    for path in sorted(glob.glob(f"{folder}/*.pt")):
+        factors = [m.reshape(-1) for m in load(path)]
+        norms = [float(dot(m, m)) ** 0.5 for m in factors]
+        for i, m in enumerate(factors):
+            cosine = float(dot(m, before[0][i])) / norms[i] / before[1][i] if before else 1
+            trace = float(m[:: round(len(m) ** 0.5) + 1].sum())
+            rows.append((trace, norms[i], max(0, 2 - 2 * cosine) ** 0.5))
+        before = factors, norms
+    return rows
+
+
+def statistics(folder, load, xp):
+    """As `changes`, written the way that the statistics are defined."""
+    rows, before = [], None
+    for path in sorted(glob.glob(f"{folder}/*.pt")):
+        factors = load(path)
+        norms = [xp.linalg.norm(m) for m in factors]
+        for i, m in enumerate(factors):
+            change = xp.linalg.norm(m / norms[i] - before[0][i] / before[1][i]) if before else 0
+            rows.append([float(x) for x in (m.trace(), norms[i], xp.isfinite(m).all(), change)])
+        before = factors, norms
+    return rows
+
+
+def history_torch(folder):
+    import torch
+
+    return statistics(folder, lambda path: factors_of(torch.load(path)), torch)
+
+
+def history_mapped(folder):
+    return statistics(folder, mapped, np)
+
+
+def history_dots(folder):
+    return changes(folder, mapped, np.dot)
+
+
+def columns(path):
+    """Those of `inspect`, in float32."""
+    rows = []
+    for m in mapped(path):
+        norm, counts = np.linalg.norm(m), ((~np.isfinite(m)).sum(), (~m.any(axis=1)).sum())
+        rows.append((m.trace(), norm, m.min(), m.max(), *counts, np.linalg.norm(m - m.T) / norm))
+    return rows
+
+
+def cholesky_loop(path, damping):
+    """Only whether each damped factor is positive definite."""
+    from scipy.linalg.lapack import dpotrf
+
+    found = []
+    for m in mapped(path):
+        m = m.astype(np.float64)
+        m.flat[:: len(m) + 1] += float(damping)
+        found.append(dpotrf(m.T, overwrite_a=True, clean=False)[1] == 0)
+    return found
+
+
+def cholesky_numpy(path, damping):
+    return [
+        np.linalg.cholesky(m + float(damping) * np.eye(len(m)))[-1, -1] > 0 for m in mapped(path)
+    ]
 
 
 if __name__ == "__main__":

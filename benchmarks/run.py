@@ -1,6 +1,6 @@
 """Times each job as a whole process, in turns with its peers, and prints a Markdown table.
 
-    python benchmarks/run.py DATA_FOLDER [JOB...] [--turns N] [--torch PYTHON] [--scale]
+    python benchmarks/run.py DATA_FOLDER [JOB...] [--turns N] [--large | --scale] [--keep]
 
 A time is the median of the turns, after one run that fills the page cache. Memory is the peak
 of kfac's processes together. The error is ||x - reference|| / ||reference||, against float64.
@@ -9,11 +9,12 @@ of kfac's processes together. The error is ||x - reference|| / ||reference||, ag
 import argparse
 import os
 import shlex
-import shutil
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ KFAC = str(Path(sys.executable).with_name("kfac"))
 PEERS = str(Path(__file__).resolve().with_name("peers.py"))
 # Between the 46th and the 47th smallest eigenvalue, so that 1% lie under it.
 ONE_PERCENT = f"{(inputs.WIDTH - 45.5) ** -1.5:.8g}"
+# A command that has taken so many seconds gets no further turn.
+PATIENCE = 12
 LAYER = "--kernel 3 --padding 1 -o out.npz --force"
 
 
@@ -32,6 +35,7 @@ class Job(NamedTuple):
     kfac: str
     peers: dict[str, float] = {}  # noqa: RUF012  (a peer's command, and the ratio to reach)
     reference: str = ""
+    busy: bool = False  # other processes keep every core busy meanwhile
 
 
 JOBS = {
@@ -50,7 +54,9 @@ JOBS = {
         {"eigvalsh singular.npy": 1.5},
         "eigvalsh singular.npy",
     ),
-    "check": Job("check resnet50.h5 --damping 1e-3", {"cond_loop resnet50.h5 1e-3": 6}),
+    "condition-busy": Job(
+        "condition definite.npy", {"kfac condition definite.npy --jobs 1": 1 / 1.3}, busy=True
+    ),
     "regularize-within": Job(
         "regularize definite.npy --min-eigenvalue 1e-7 -o out.npy --force",
         {"clamp definite.npy 1e-7": 6},
@@ -75,29 +81,62 @@ JOBS = {
     "compare-close": Job("compare nudged.h5 left.h5", {"h5diff -p 1e-4 nudged.h5 left.h5": 1.4}),
     "factors": Job(
         f"factors acts.npy acts_grads.npy {LAYER}",
-        {"im2col acts.npy acts_grads.npy": 1.5, "unfold acts.npy acts_grads.npy": 4},
+        {"im2col acts.npy acts_grads.npy": 2, "unfold acts.npy acts_grads.npy": 4},
         "im2col acts.npy acts_grads.npy float64",
+    ),
+    "inspect": Job("inspect checkpoint.pt", {"columns checkpoint.pt": 1.5}),
+    "check": Job(
+        "check checkpoint.pt --damping 1e-3",
+        {"cholesky_numpy checkpoint.pt 1e-3": 1 / 1.3, "cholesky_loop checkpoint.pt 1e-3": 1 / 1.3},
+    ),
+    "check-narrow": Job(
+        "check 50000.safetensors --damping 1e-3",
+        {"kfac check 5000.safetensors --damping 1e-3": 1 / 11},
     ),
     "start-up": Job("condition small.npy", {"import numpy": 1 / 2.2}),
 }
+LARGE = {
+    "history": Job(
+        "history run", {"history_torch run": 5, "history_mapped run": 1.5, "history_dots run": 0}
+    ),
+    "check-bases": Job(
+        "check bases.pt --damping 1e-3", {"kfac check factors.pt --damping 1e-3": 1 / 1.3}
+    ),
+    "check-resnet": Job("check resnet50.h5 --damping 1e-3", {"cond_loop resnet50.h5 1e-3": 6}),
+    "recording": Job("factors recording.h5"),
+}
 SCALE = {
+    "history-x10": Job("history run_x10"),
+    "recording-x10": Job("factors recording_x10.h5"),
     "conv-stat-x10": Job("conv-stat patches_x10.npy grads_x10.npy"),
     "bn-stats-x10": Job("bn-stats patches_x10.npy"),
     "factors-x10": Job(f"factors acts_x10.npy acts_grads_x10.npy {LAYER}"),
     "check-x10": Job("check resnet50_x10.h5 --damping 1e-3"),
     "condition-14336": Job("condition huge.npy --field condition"),
 }
+EVERY = JOBS | LARGE | SCALE
 
 
-def peer_command(text: str, torch: str | None) -> list[str] | None:
-    """None when the peer's program is not installed."""
-    words = shlex.split(text)
-    if words[0] == "h5diff":
-        return words if shutil.which("h5diff") else None
-    if words[0] == "import":
+def peer_command(text: str) -> list[str]:
+    name, *words = shlex.split(text)
+    if name == "import":
         return [sys.executable, "-c", text]
-    python = torch if words[0] == "unfold" else sys.executable
-    return [python, PEERS, *words] if python else None
+    return [*{"kfac": [KFAC], "h5diff": [name]}.get(name, [sys.executable, PEERS, name]), *words]
+
+
+def words_of(job: Job) -> set[str]:
+    return set(" ".join([job.kfac, *job.peers]).split())
+
+
+@contextmanager
+def hogs(number: int) -> Iterator[None]:
+    running = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(number)]
+    try:
+        yield
+    finally:
+        for process in running:
+            process.kill()
+            process.wait()
 
 
 def seconds(command: list[str]) -> float:
@@ -134,16 +173,15 @@ def error(job: Job) -> str:
     return f"{np.linalg.norm(actual - expected) / np.linalg.norm(expected):.0e}"
 
 
-def measure(name: str, job: Job, turns: int, torch: str | None) -> None:
+def measure(name: str, job: Job, turns: int) -> None:
     ours = [KFAC, *shlex.split(job.kfac)]
-    for word in ours:
-        inputs.ensure(Path(), word)
-    peers = {text: command for text in job.peers if (command := peer_command(text, torch))}
+    peers = {text: peer_command(text) for text in job.peers}
     memory, times = peak_mebibytes(ours), {text: [] for text in ["kfac", *peers]}
     # A short job needs many turns before its median is steady.
     for _ in range(turns * (5 if seconds(ours) < 0.4 else 1)):
         for text, command in {"kfac": ours, **peers}.items():
-            times[text].append(seconds(command))
+            if sum(times[text]) < PATIENCE:
+                times[text].append(seconds(command))
     median = {text: statistics.median(values) for text, values in times.items()}
     mine = f"| {name} | {median['kfac']:.2f} s | {memory:.0f} MiB | {error(job)} |"
     for text in peers:
@@ -157,20 +195,29 @@ def measure(name: str, job: Job, turns: int, torch: str | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="where inputs are made and kept")
-    parser.add_argument("jobs", nargs="*", help=f"of {', '.join(JOBS | SCALE)}".replace("%", "%%"))
+    parser.add_argument("jobs", nargs="*", help=f"of {', '.join(EVERY)}".replace("%", "%%"))
     parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--torch", help="a Python that has PyTorch, for the unfold peer")
-    parser.add_argument("--scale", action="store_true", help="run the ten-times jobs (20 GB)")
+    parser.add_argument("--large", action="store_true", help="run the large jobs (4 GB)")
+    parser.add_argument("--scale", action="store_true", help="run the ten-times jobs (40 GB)")
+    parser.add_argument("--keep", action="store_true", help="keep the inputs for the next run")
     options = parser.parse_args()
-    torch = options.torch and os.path.abspath(options.torch)
     options.folder.mkdir(parents=True, exist_ok=True)
     os.chdir(options.folder)
     # An installed package has its bytecode compiled, so an editable one must be allowed to.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     print("| Job | kfac | Memory | Error | Peer | Its time | Ratio | Target |")
     print("|---|---|---|---|---|---|---|---|")
-    for name in options.jobs or (SCALE if options.scale else JOBS):
-        measure(name, (JOBS | SCALE)[name], options.turns, torch)
+    names = options.jobs or [*(SCALE if options.scale else LARGE if options.large else JOBS)]
+    for name, following in zip(names, [*names[1:], None], strict=True):
+        job = EVERY[name]
+        for word in words_of(job):
+            inputs.ensure(Path(), word)
+        os.sync()  # or else the inputs would be written out while the clock runs
+        with hogs(job.busy * os.cpu_count()):
+            measure(name, job, options.turns)
+        for word in words_of(job) - words_of(EVERY.get(following, Job(""))):
+            if not options.keep:
+                inputs.remove(Path(), word)
 
 
 if __name__ == "__main__":
