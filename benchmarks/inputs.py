@@ -100,13 +100,15 @@ def checkpoint(path: Path, step: int = 1) -> None:
         share = 0.5 + 0.4 * math.sin(step + i)
         mixed = share * covariance(width, 0) + (1 - share) * covariance(width, 1)
         layers.setdefault(layer, {})[side] = torch.from_numpy(mixed)
-    torch.save({"steps": 100 * step, "layers": layers}, path)
+    torch.save({"damping": 1e-3, "layers": layers}, path)
 
 
 def run(path: Path, checkpoints: int) -> None:
+    """Past the sixth they are links to the first six, so that all stay in the page cache."""
     path.mkdir(exist_ok=True)
-    for step in range(1, checkpoints + 1):
-        checkpoint(path / f"step_{100 * step}.pt", step)
+    for i in range(checkpoints):
+        name = path / f"step_{i + 1}00.pt"
+        name.hardlink_to(path / f"step_{i % 6 + 1}00.pt") if i >= 6 else checkpoint(name, i + 1)
 
 
 def plain_factors(path: Path, bases: bool) -> None:

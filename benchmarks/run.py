@@ -186,7 +186,8 @@ def measure(name: str, job: Job, turns: int) -> None:
     mine = f"| {name} | {median['kfac']:.2f} s | {memory:.0f} MiB | {error(job)} |"
     for text in peers:
         ratio, target = median[text] / median["kfac"], job.peers[text]
-        verdict = f"{ratio:.2f}x | {target:.3g}x{'' if ratio >= target else ' MISSED'}"
+        goal = f"{target:.3g}x{'' if ratio >= target else ' MISSED'}" if target else "-"
+        verdict = f"{ratio:.2f}x | {goal}"
         print(f"{mine} {text.split()[0]} | {median[text]:.2f} s | {verdict} |", flush=True)
     if not peers:
         print(f"{mine} - | - | - | - |", flush=True)
@@ -198,7 +199,7 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", help=f"of {', '.join(EVERY)}".replace("%", "%%"))
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--large", action="store_true", help="run the large jobs (4 GB)")
-    parser.add_argument("--scale", action="store_true", help="run the ten-times jobs (40 GB)")
+    parser.add_argument("--scale", action="store_true", help="run the ten-times jobs (11 GB)")
     parser.add_argument("--keep", action="store_true", help="keep the inputs for the next run")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)

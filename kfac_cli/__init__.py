@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from kfac_cli.commands.spectrum import spectrum
     from kfac_cli.model.result import Finding, Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DimensionMismatchError",

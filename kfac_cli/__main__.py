@@ -9,10 +9,13 @@ from kfac_cli.interrupts import end_at_once
 
 def main() -> None:
     # Collecting while modules load, and again at exit, is a quarter of a short run.
-    gc.set_threshold(200_000)
+    gc.set_threshold(200_000, 100)
     # Freeing one large block teaches glibc to keep smaller ones. Otherwise it hands each block of
     # a stream back to the kernel, and faulting in the next costs more than the arithmetic.
     bytes(31 * 2**20)
+    # OpenBLAS's idle threads spin for a tenth of a second, on cores that other work needs. This
+    # makes it 2**20 cycles, which still bridges the gaps in an iteration.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     end_at_once()
     # An interrupt leaves semaphores behind, which multiprocessing removes, but with a warning.
     os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")

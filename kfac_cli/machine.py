@@ -3,10 +3,15 @@
 import math
 import os
 import resource
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), "/proc/self/cgroup"
+# The kernel counts idle time in hundredths of a second, so a shorter look tells little.
+STAT, WATCH = "/proc/stat", 0.06
 # Is this kfac's own process? In a caller's, it draws no progress bar and starts no process.
 OWN_PROCESS = ContextVar("own_process", default=False)
 
@@ -21,6 +26,30 @@ def cpu_allowance() -> int:
         )
         limits += [math.ceil(quota[0] / quota[1])] if len(quota) == 2 else []
     return min(limits)
+
+
+@contextmanager
+def watching_cores() -> Iterator[list[int]]:
+    """Gives a list, which after the block holds how many cores other processes left to this one.
+
+    It stays empty where the kernel does not tell. The block takes at least WATCH seconds.
+    """
+    found: list[int] = []
+    (idle, total), own, start = _ticks(), time.process_time(), time.perf_counter()
+    yield found
+    time.sleep(max(0.0, start + WATCH - time.perf_counter()) if total else 0)
+    (idle_now, total_now), seconds = _ticks(), time.perf_counter() - start
+    if total_now > total:
+        cores = len(os.sched_getaffinity(0)) * (idle_now - idle) / (total_now - total)
+        found.append(max(1, round(cores + (time.process_time() - own) / seconds)))
+
+
+def _ticks() -> tuple[int, int]:
+    """The idle and the total time of the processors that this process may run on."""
+    lines = [line.split() for line in _lines(STAT)]
+    mine = {f"cpu{n}" for n in os.sched_getaffinity(0)} if lines else set()
+    rows = [[int(n) for n in line[1:8]] for line in lines if line[0] in mine]
+    return sum(row[3] + row[4] for row in rows), sum(map(sum, rows))
 
 
 def free_memory() -> int:

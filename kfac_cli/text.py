@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
+_NUMBER = re.compile(r"0*([0-9]+)")
+
 
 def plain(text: str) -> str:
     """`text` with its control characters spelt out, so that a name cannot drive a terminal."""
@@ -13,11 +15,13 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def natural(name: str) -> tuple[list[tuple[int, str] | str], str]:
+def natural(name: str) -> tuple[str, str]:
     """A sort key that puts `l2` before `l10`."""
-    parts = re.split(r"([0-9]+)", name)
-    digits = [part.lstrip("0") for part in parts]
-    return [(len(digits[i]), digits[i]) if i % 2 else p for i, p in enumerate(parts)], name
+    return _NUMBER.sub(_by_length, name), name
+
+
+def _by_length(number: re.Match[str]) -> str:
+    return f"\0{len(number[1]):04}{number[1]}"
 
 
 def matches(patterns: Iterable[str], names: Sequence[str], layer: str | None = None) -> bool:

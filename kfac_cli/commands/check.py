@@ -100,7 +100,7 @@ def check(
         ):
             raise selection.nothing_matched(snapshots, "array")
         ekfac = under_ekfac(found, config, kind)
-        factors, more = factor_cases(found, config, ekfac, workers)
+        factors, more = factor_cases(found, config, ekfac, workers, exact=html is not None)
         derived, notes = derived_cases(found, factors, config, workers)
         layers, errors = corrected_cases(ekfac, found, [*factors, *derived], workers)
     cases: list[Case] = [*missing, *arrays, *factors, *derived, *layers]
@@ -169,18 +169,20 @@ def _rows(cases: Sequence[Case], findings: list[Finding], snapshots: list[Snapsh
     return rows
 
 
-def _conditions(cases: Sequence[Case]) -> dict[tuple[str, str], float]:
+def _conditions(cases: Sequence[Case]) -> dict[tuple[str, str], float | None]:
     """Of what each array is inverted as, where a damping or a limit made that matter."""
-    found, factors = dict[tuple[str, str], float](), dict[tuple[str, str], float]()
+    found, factors = dict[tuple[str, str], float | None](), dict[tuple[str, str], float | None]()
     for case in cases:
         needed = case.settings.damping is not None or case.settings.max_condition
         subject = case if isinstance(case, FactorCase) else inverted(case)
         if needed and subject and not (isinstance(case, FactorCase) and case.weight):
+            condition = subject.damped.condition
+            known = None if any(side.measured.inner for side in subject.sides) else condition
             # A layer comes after its factors, and takes their place.
-            if inverted(case) or math.isnan(subject.damped.condition):
-                found |= {(x.source, x.name): subject.damped.condition for x in case.parts}
+            if inverted(case) or math.isnan(condition):
+                found |= {(x.source, x.name): known for x in case.parts}
             else:
-                found.setdefault((case.source, case.name), subject.damped.condition)
+                found.setdefault((case.source, case.name), known)
     for block in {
         case.block: None for case in cases if isinstance(case, DerivedCase) and case.block
     }:

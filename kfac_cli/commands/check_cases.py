@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from kfac_cli.choices import DampingMode
 from kfac_cli.commands.measuring import (
     measuring,
+    narrow_ones,
     own_damping,
     run_each,
 )
@@ -20,6 +21,7 @@ from kfac_cli.commands.selection import (
 )
 from kfac_cli.commands.sources import passed_over
 from kfac_cli.core.precision import coarsest, float_type
+from kfac_cli.core.spectra.measurements import Measurements
 from kfac_cli.core.spectra.profile import WEIGHT_ASYMMETRY
 from kfac_cli.core.survey import BadValues, bad_values, is_mask
 from kfac_cli.model.arrays import LazyArray, is_square
@@ -27,11 +29,15 @@ from kfac_cli.model.blocks import Block, Entry, Nature
 from kfac_cli.model.result import Remark, Said
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.views import Divided
+from kfac_cli.rules import ON_EIGENVALUES, apply_rules
 from kfac_cli.rules.cases import ArrayCase, Case, FactorCase, LayerCase, StackCase
 from kfac_cli.rules.config import Config
 from kfac_cli.rules.settings import Settings
 from kfac_cli.text import natural
 from kfac_cli.workers import Job, Workers
+
+# Bounds save little on a narrow factor, and need SciPy, which this much work (width**3) repays.
+BOUNDED_WIDTH, BOUNDED_WORK = 200, 1000**3
 
 
 def array_cases(
@@ -52,7 +58,7 @@ def array_cases(
         names = [entry.name for entry in s.others if entry in jobs]
         remarks += passed_over(s.source, names, "not factors, so only searched for NaN and Inf")
     (found, errors), beside = (
-        run_each(jobs, workers, "Reading"),
+        run_each(jobs, workers, "Reading", reading=True),
         {e for s in snapshots for e in s.beside},
     )
     return [
@@ -81,24 +87,71 @@ def unmeant(array: LazyArray, nature: Nature) -> BadValues:
 
 
 def factor_cases(
-    found: Found, config: Config, corrected: Container[Entry | None], workers: Workers
+    found: Found,
+    config: Config,
+    corrected: Container[Entry | None],
+    workers: Workers,
+    exact: bool = False,
 ) -> tuple[list[Case], list[Remark]]:
-    """`corrected` are the eigenvalues that stand for their layers, in place of G (x) A."""
+    """`corrected` are the eigenvalues that stand for their layers, in place of G (x) A.
+
+    Unless `exact` eigenvalues are asked for, a wide factor may get only bounds that clear it.
+    """
     settings = {f: _settings(config, f, _names(f)) for f in found.factors}
-    jobs = {
-        f.entry: measuring(
-            _as_inverted(f, x),
-            _sure_damping(f, x),
-            precision=x.precision,
-            skip_weight=f.block.presumed,
-        )
-        for f, x in settings.items()
-    }
-    results, remarks = run_each(jobs, workers)
-    measured = {f: results[f.entry] for f in found.factors if f.entry in results}
+    cases = partial(_cases, found, config, corrected, settings)
+
+    def measure(
+        factors: Collection[Factor], bounded: Container[Factor] = ()
+    ) -> tuple[dict[Factor, Measurements], list[Remark]]:
+        entries = {f: _as_inverted(f, settings[f]) for f in factors}
+        bulk = narrow_ones({entry: settings[f].precision for f, entry in entries.items()})
+        jobs = {
+            entry: measuring(
+                entry,
+                _sure_damping(f, settings[f]),
+                precision=settings[f].precision,
+                skip_weight=f.block.presumed,
+                bounds=f in bounded,
+            )
+            for f, entry in entries.items()
+            if entry not in bulk
+        }
+        results, remarks = run_each(jobs, workers)
+        results |= bulk
+        return {f: results[entry] for f, entry in entries.items() if entry in results}, remarks
+
+    measured, remarks = measure(settings, () if exact else _worth_bounding(settings))
+    if inner := {f: x._replace(extremes=x.inner) for f, x in measured.items() if x.inner}:
+        both = [*cases(measured), *cases(measured | inner)]
+        doubted = {key for x in apply_rules(both, ON_EIGENVALUES) for key in x.arrays}
+        # A finding on one factor of a layer may quote the other.
+        layers = ({x.a.entry.key, x.g.entry.key} for x in found.layers)
+        doubted = doubted.union(*(keys for keys in layers if keys & doubted))
+        again, more = measure(todo := [f for f in inner if f.entry.key in doubted])
+        measured = {f: again.get(f, x) for f, x in measured.items() if f in again or f not in todo}
+        remarks += more
     remarks += found.warn_of_halves(
         lambda f: settings[f].mode is not DampingMode.FACTOR and f.block.corrected not in corrected
     )
+    return cases(measured), remarks
+
+
+def _worth_bounding(settings: Mapping[Factor, Settings]) -> set[Factor]:
+    """With a damping and no limit on the condition, a sound factor's eigenvalues are not needed."""
+    if any(x.max_condition for x in settings.values()):
+        return set()
+    widths = {f: f.entry.array.shape[0] for f, x in settings.items() if x.damping}
+    wide = {f for f, width in widths.items() if width >= BOUNDED_WIDTH}
+    return wide if sum(widths[f] ** 3 for f in wide) >= BOUNDED_WORK else set()
+
+
+def _cases(
+    found: Found,
+    config: Config,
+    corrected: Container[Entry | None],
+    settings: Mapping[Factor, Settings],
+    measured: Mapping[Factor, Measurements],
+) -> list[Case]:
     stacks = defaultdict[Entry, list[Factor]](list)
     for factor in measured:
         stacks[factor.entry.whole].append(factor)
@@ -154,7 +207,7 @@ def factor_cases(
             )
             for side in sides:
                 side.judged_as_layer, side.within = shared.mode is not DampingMode.FACTOR, layer
-    return [*cases.values(), *wholes], remarks
+    return [*cases.values(), *wholes]
 
 
 def _excuse_dead_pieces(cases: dict[Factor, FactorCase]) -> None:

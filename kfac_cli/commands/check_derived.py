@@ -68,7 +68,10 @@ def derived_cases(
                     precision=_settings(config, block, *held.values()).precision,
                 )
                 run = partial(examine_part, Arrays.of(part), _damped(recipe, block, part, means))
-                jobs[first], roles[first] = Job(run, first.array.label), held
+                jobs[first], roles[first] = (
+                    Job(run, first.array.label, held=16 * first.array.size),
+                    held,
+                )
         if (entry := block.corrected) and entry in found.derived:
             widths = tuple(
                 x.array.shape[-1] for p in block.axes if (x := p.eigenvectors or p.covariance)
@@ -79,7 +82,7 @@ def derived_cases(
                 examine_corrected, entry.array, shape, [x.array for x in block.covariances], recipe
             )
             jobs[entry], roles[entry] = Job(run, entry.array.label), {"corrected": entry}
-    (verdicts, remarks), cases = run_each(jobs, workers, "Examining"), []
+    (verdicts, remarks), cases = run_each(jobs, workers, "Examining", reading=True), []
     for first, by_role in verdicts.items():
         block = found.derived[first]
         known = [profiles[x.key] for x in block.covariances if x.key in profiles]

@@ -57,7 +57,7 @@ def inspect(
         )
         if not jobs and not troubled(remarks):
             raise selection.nothing_matched(snapshots, "array of numbers")
-        surveys, errors = run_each(jobs, Workers(), "Reading")
+        surveys, errors = run_each(jobs, Workers(), "Reading", reading=True)
     rows = [
         {"source": e.source, "name": e.name, "shape": e.array.shape, "dtype": e.array.dtype}
         | vars(facts)

@@ -1,6 +1,8 @@
 """The eigenvalue work that `condition`, `spectrum` and `check` share."""
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,16 +12,20 @@ from kfac_cli.commands.selection import Found, Pair, Selection, require_factors
 from kfac_cli.commands.skipped import left_out
 from kfac_cli.core.spectra.damping import FORMULAS, Layer
 from kfac_cli.core.spectra.measurements import Measurements, measure, measure_diagonal
+from kfac_cli.core.spectra.narrow import NARROW, TOGETHER, measure_narrow
 from kfac_cli.core.spectra.preconditioning import asymmetry_message
 from kfac_cli.core.spectra.relative import worded
 from kfac_cli.errors import KfacError
 from kfac_cli.model.blocks import Entry
 from kfac_cli.model.result import Remark, Said, Skipped
 from kfac_cli.model.snapshot import Snapshot
+from kfac_cli.progress import track
 from kfac_cli.spelling import option
 from kfac_cli.workers import Job, Workers
 
 T = TypeVar("T")
+# The mean entries of an array from which reading several at once on threads pays.
+LARGE = 2**17
 
 
 def measuring(entry: Entry, damping: float, **options: Any) -> Job[Measurements]:
@@ -28,16 +34,38 @@ def measuring(entry: Entry, damping: float, **options: Any) -> Job[Measurements]
 
 
 def run_each(
-    jobs: dict[Entry, Job[T]], workers: Workers, label: str = "Analysing"
+    jobs: dict[Entry, Job[T]], workers: Workers, label: str = "Analysing", reading: bool = False
 ) -> tuple[dict[Entry, T], list[Remark]]:
-    """The results of the jobs that gave one, and the errors of the others."""
-    results, remarks, outcomes = {}, list[Remark](), workers.each(list(jobs.values()), label)
+    """The results of the jobs that gave one, and the errors of the others.
+
+    With `reading`, the jobs take little more than the time to read their arrays.
+    """
+    reading = reading and all(x.array.concurrent for x in jobs)
+    threaded = reading and len(jobs) > 1 and sum(x.array.size for x in jobs) > LARGE * len(jobs)
+    outcomes = (workers.stream if threaded else workers.each)(list(jobs.values()), label)
+    results, remarks = {}, list[Remark]()
     for entry, outcome in zip(jobs, outcomes, strict=True):
         if isinstance(outcome, KfacError):
             remarks += failed(entry, outcome.text)
         else:
             results[entry] = outcome
     return results, remarks
+
+
+def narrow_ones(precisions: Mapping[Entry, str | None]) -> dict[Entry, Measurements]:
+    """The measurements of as many of these as can be taken in bulk."""
+    widths, found = defaultdict[int, list[Entry]](list), dict[Entry, Measurements]()
+    for entry in precisions:
+        if len(shape := entry.array.shape) == 2 and shape[0] == shape[1] <= NARROW:
+            widths[shape[0]].append(entry)
+    many = (entries for entries in widths.values() if len(entries) >= TOGETHER)
+    batches = [x[i : i + TOGETHER] for x in many for i in range(0, len(x), TOGETHER)]
+    for batch in track(batches, len(batches), "Analysing"):
+        # One that cannot be read is then met again, and reported, on its own.
+        with suppress(KfacError):
+            each = measure_narrow([x.array for x in batch], [precisions[x] for x in batch])
+            found |= {entry: x for entry, x in zip(batch, each, strict=True) if x}
+    return found
 
 
 def failed(entry: Entry, message: str) -> list[Remark]:

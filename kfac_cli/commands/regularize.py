@@ -33,6 +33,7 @@ from kfac_cli.model.snapshot import Text
 from kfac_cli.progress import track
 from kfac_cli.spelling import option
 from kfac_cli.text import count, some
+from kfac_cli.workers import Workers
 
 COLUMNS = (
     Column("name", "name"),
@@ -86,7 +87,8 @@ def regularize_source(
         start = Result(
             "regularize", COLUMNS, parameters, [], remarks, [_steps(bounds, damping, mode)]
         )
-        result = rewrite.write(start, run.results(rewrite.items, found.factors))
+        with Workers().every_free_core(max(x.shape[-1] for x in arrays if x.ndim)):
+            result = rewrite.write(start, run.results(rewrite.items, found.factors))
 
     verb, remarks = "passed over" if output.output is None else "copied unchanged", run.remarks
     for names, why in (

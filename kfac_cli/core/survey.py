@@ -10,7 +10,8 @@ from kfac_cli.errors import InvalidParameterError
 from kfac_cli.model.arrays import Array, Box, LazyArray, Shape, boxes, is_square
 from kfac_cli.text import count
 
-TILE = 1024
+# Not a power of two, whose columns would all fall on the same few lines of the cache.
+TILE = 776
 
 
 @np.errstate(all="ignore")
@@ -25,6 +26,14 @@ def frobenius(values: Array) -> float:
         return abs(peak)
     flat = flat / peak
     return peak * math.sqrt(flat @ flat)
+
+
+def skew_norm(block: Array, mirror: Array) -> float:
+    """||block - mirror^T||_F, over the last two axes."""
+    # Most factors are symmetric to the bit.
+    if np.array_equal(block, mirror.mT):
+        return 0.0
+    return frobenius(np.subtract(block, mirror.mT, dtype=np.float64))
 
 
 def ratio(part: float, whole: float) -> float:
@@ -123,7 +132,7 @@ def survey(array: LazyArray) -> Survey:
         if square:
             diagonal = box[-1] == box[-2]
             mirror = block if diagonal else take((*box[:-2], box[-1], box[-2]))
-            gap = frobenius(np.subtract(block, mirror.swapaxes(-1, -2), dtype=np.float64))
+            gap = skew_norm(block, mirror)
             skew = math.hypot(skew, gap, 0 if diagonal else gap)
             if diagonal:
                 trace += float(np.trace(block, axis1=-2, axis2=-1, dtype=np.float64).sum())

@@ -42,7 +42,7 @@ def read_file(path: str, handles: Handles) -> Listing:
         if head[8:9] == b"{" and head[7] == 0:
             from kfac_cli.formats import safetensors
 
-            return Listing(safetensors.read(file))
+            return Listing(safetensors.read(file, handles))
         if PICKLE.match(head) and b"joblib.numpy_pickle" not in head:
             from kfac_cli.formats.pickles import bare
 

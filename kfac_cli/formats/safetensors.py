@@ -9,10 +9,11 @@ from typing import IO, Any
 
 from kfac_cli.errors import OutputError, SourceError
 from kfac_cli.formats.binary.elements import FLOAT8, Element, encode, unknown_type
-from kfac_cli.formats.binary.files import File, truncated
+from kfac_cli.formats.binary.files import File, Held, truncated
 from kfac_cli.formats.binary.strided import Strided
 from kfac_cli.limits import require_count, require_header
 from kfac_cli.model.arrays import LazyArray, row_boxes
+from kfac_cli.model.store import Handles
 from kfac_cli.model.tree import Content, Node, NotNumbers, Unreadable, complex_numbers
 
 TYPES = {"BOOL": "bool", "BF16": "bfloat16"}
@@ -24,7 +25,7 @@ TYPES |= {f"F8_{name[7:].upper().removesuffix('FN').removesuffix('FNU')}": name 
 CODES = {name: code for code, name in TYPES.items()}
 
 
-def read(file: File) -> Node:
+def read(file: File, handles: Handles) -> Node:
     with open(file.path, "rb") as stream:
         length = int.from_bytes(stream.read(8), "little")
         require_header(length)
@@ -47,14 +48,14 @@ def read(file: File) -> Node:
             raise SourceError(
                 f"it has {file.size - start - end} bytes after its arrays. Save it again."
             )
-    found = Node()
+    found, held = Node(), Held(handles, file)
     found.attributes = lambda: dict(metadata)
     for name, entry in header.items():
-        found.add(name.strip("/"), _array(file, start, name, entry))
+        found.add(name.strip("/"), _array(held, start, name, entry))
     return found
 
 
-def _array(file: File, start: int, name: str, entry: dict[str, Any]) -> Content:
+def _array(file: Held, start: int, name: str, entry: dict[str, Any]) -> Content:
     code, shape, (first, last) = entry["dtype"], entry["shape"], entry["data_offsets"]
     if code not in TYPES:
         shape = tuple(shape)

@@ -46,6 +46,8 @@ class LazyArray(ABC):
 
         They come in native byte order, and bfloat16 comes as float32.
         """
+        if not box:
+            return self._read(tuple(slice(0, n) for n in self.shape))
         whole = box + (slice(None),) * (self.ndim - len(box))
         return self._read(
             tuple(slice(*s.indices(n)[:2]) for s, n in zip(whole, self.shape, strict=True))

@@ -42,9 +42,10 @@ class Page:
         styled = (plain(p) if isinstance(p, str) else (plain(p[0]), p[1]) for p in parts)
         self.styled(Text.assemble(*styled))
 
-    def styled(self, line: Text) -> None:
-        line.rstrip()
-        self.console.print(line, soft_wrap=True)
+    def styled(self, *lines: Text) -> None:
+        for line in lines:
+            line.rstrip()
+        self.console.print(Text("\n").join(lines), soft_wrap=True)
 
     def paragraph(self, text: str, style: str = "", indent: str = "", hang: str = "") -> None:
         """Text wrapped between words."""

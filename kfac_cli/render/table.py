@@ -118,7 +118,7 @@ class _Strip(NamedTuple):
     """One column, ready to print."""
 
     title: str
-    cells: list[Text]
+    cells: list[tuple[str, str]]  # the text and its style
     width: int
     words: bool
 
@@ -130,33 +130,37 @@ def _write_grid(page: Page, columns: Sequence[Column], rows: Sequence[Row]) -> N
         strips = [_strip(column, rows, stacked=True) for column in columns]
     key = strips[0]
     apart = _width(strips) > page.width and key.width > page.width // 4
-    lead = _Strip("", [Text() for _ in rows], 0, True) if apart else key
+    lead = _Strip("", [("", "")] * len(rows), 0, True) if apart else key
     parts = [[lead]]
     for strip in strips[1:]:
         if parts[-1][1:] and _width([*parts[-1], strip]) > page.width:
             parts.append([lead])
         parts[-1].append(strip)
     for i, part in enumerate(parts):
-        lines = _lines(page, part)
-        for line in [*([Text()] if i else []), *lines[: -len(rows)]]:
-            page.styled(line)
-        for name, line in zip(key.cells, lines[-len(rows) :], strict=True):
-            if apart:
-                page.styled(name)
-            page.styled(line)
+        lines = [*([Text()] if i else []), *_header(page, part)]
+        for k, name in enumerate(key.cells):
+            lines += [Text.assemble(name)] * apart + [_line(part, k)]
+        page.styled(*lines)
 
 
 def _width(strips: Sequence[_Strip]) -> int:
     return sum(strip.width + GAP for strip in strips) - GAP
 
 
-def _lines(page: Page, strips: Sequence[_Strip]) -> list[Text]:
-    """The table at its own width, which leaves Rich nothing to crop."""
+def _line(strips: Sequence[_Strip], row: int) -> Text:
+    """The widths are known, and Rich would take longer over a row than most commands' work."""
+    parts: list[str | tuple[str, str]] = []
+    for _, cells, width, words in strips:
+        room = " " * (width - cell_len(cells[row][0]))
+        parts += [cells[row], room + " " * GAP] if words else [room, cells[row], " " * GAP]
+    return Text.assemble(*parts)
+
+
+def _header(page: Page, strips: Sequence[_Strip]) -> list[Text]:
+    """At the table's own width, which leaves Rich nothing to crop."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
     for title, _, width, words in strips:
         table.add_column(title, width=width, justify="left" if words else "right")
-    for cells in zip(*(strip.cells for strip in strips), strict=True):
-        table.add_row(*cells)
     options = page.console.options.update_width(_width(strips) + GAP)
     return [
         Text.assemble(*((segment.text, segment.style or "") for segment in segments))
@@ -166,8 +170,8 @@ def _lines(page: Page, strips: Sequence[_Strip]) -> list[Text]:
 
 def _strip(column: Column, rows: Sequence[Row], stacked: bool) -> _Strip:
     title = column.title.replace(" ", "\n", 1) if stacked else column.title
-    cells = [Text(show(row[column.key]), _style(column, row)) for row in rows]
-    width = max(*map(len, title.split("\n")), *(cell.cell_len for cell in cells))
+    cells = [(show(row[column.key]), _style(column, row)) for row in rows]
+    width = max(*map(len, title.split("\n")), *(cell_len(text) for text, _ in cells))
     return _Strip(title, cells, width, any(isinstance(row[column.key], str | list) for row in rows))
 
 

@@ -33,13 +33,16 @@ RULES: Sequence[Rule] = (
     LowPrecision(),
     Flat(),
 )
+# Each of these can only come nearer to firing as a spectrum widens, or else as it narrows. So one
+# that fires at neither of two bounds on the spectrum fires nowhere between them.
+ON_EIGENVALUES = [rule for rule in RULES if type(rule).__module__ == Flat.__module__]
 HISTORY_RULES = "non-finite", "restarted", "blow-up", "frozen", "no-gradient", "stale"
 
 
-def apply_rules(cases: Sequence[Case]) -> list[Finding]:
+def apply_rules(cases: Sequence[Case], rules: Sequence[Rule] = RULES) -> list[Finding]:
     """The findings, worst first."""
     findings = []
-    for rule in RULES:
+    for rule in rules:
         open_to_it = (
             case
             for case in cases

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from kfac_cli.choices import DampingMode
@@ -64,11 +65,11 @@ class MatrixCase(Case):
 
     measured: Measurements
 
-    @property
+    @cached_property
     def damping(self) -> float:
         return absolute(self.settings.damping or 0.0, self.measured.profile.mean_eigenvalue)
 
-    @property
+    @cached_property
     def damped(self) -> Conditioning:
         return self.measured.damped(self.damping)
 
@@ -129,7 +130,7 @@ class LayerCase(Case):
     def product(self) -> Layer:
         return Layer(self.a.measured, self.g.measured)
 
-    @property
+    @cached_property
     def damping(self) -> float:
         return absolute(self.settings.damping or 0.0, self.product.mean_eigenvalue)
 
@@ -142,7 +143,7 @@ class LayerCase(Case):
             self.damping, self.settings.mode, library.least_shift if library else 0.0
         )
 
-    @property
+    @cached_property
     def damped(self) -> Conditioning:
         return self.product.damped(self.shifts)
 

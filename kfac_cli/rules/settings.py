@@ -1,6 +1,6 @@
 """What `check` needs to know about one array or layer."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kfac_cli.choices import DampingMode
 
@@ -20,5 +20,8 @@ class Settings(NamedTuple):
 
     def under(self, stronger: "Settings") -> "Settings":
         """These settings, overridden by what `stronger` sets. Ignored rules add up."""
-        given = {key: value for key, value in stronger._asdict().items() if value is not None}
-        return self._replace(**given)._replace(ignore=(*self.ignore, *stronger.ignore))
+        given: list[Any] = [
+            mine if x is None else x for mine, x in zip(self[:-1], stronger, strict=False)
+        ]
+        given.append((*self.ignore, *stronger.ignore))
+        return Settings(*given)

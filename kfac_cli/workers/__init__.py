@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from kfac_cli.core.accumulate import Range, Total, merged
 from kfac_cli.core.solvers.dense import WIDE
 from kfac_cli.errors import KfacError, LimitError
-from kfac_cli.machine import OWN_PROCESS, cpu_allowance, free_memory
+from kfac_cli.machine import OWN_PROCESS, cpu_allowance, free_memory, watching_cores
 from kfac_cli.progress import track
 from kfac_cli.spelling import option
 from kfac_cli.workers import local
@@ -32,6 +33,7 @@ class Job(Generic[T]):
     run: Callable[[], T]
     label: str
     width: int = 0  # of the matrix that it holds whole
+    held: int = 0  # the bytes that a job which mostly reads may hold
 
     def __call__(self) -> T | KfacError:
         try:
@@ -57,7 +59,8 @@ class Workers(NamedTuple):
         cpus = self.jobs or cpu_allowance()
         room = int(STREAMING_MEMORY / max(task.footprint for task in tasks))
         side_by_side = room > 1 and len(tasks) > 1
-        with local.blas_threads(1 if side_by_side else cpus):
+        wide = STREAMING_MEMORY / 2 < tasks[0].footprint < math.inf
+        with local.blas_threads(1) if side_by_side else self.every_free_core(WIDE * wide):
             parts = local.on_threads(tasks, min(cpus, room) if side_by_side else 1)
             return merged(track(parts, len(tasks), label))
 
@@ -83,8 +86,23 @@ class Workers(NamedTuple):
             yield from track(cluster.run(self.scheduler, jobs, True), len(jobs), label)
             return
         with local.blas_threads(1):
-            threads = max(1, min(self.jobs or cpu_allowance(), len(jobs), READERS))
+            room = free_memory() // max([1, *(2 * job.held for job in jobs)])
+            threads = max(1, min(self.jobs or cpu_allowance(), len(jobs), READERS, room))
             yield from track(local.on_threads(jobs, threads), len(jobs), label)
+
+    @contextmanager
+    def every_free_core(self, width: int) -> Iterator[None]:
+        """For one piece of work at a time, on matrices up to `width` wide.
+
+        BLAS's threads wait for one another by spinning, so one that shares its core holds up all.
+        """
+        threads = self.jobs or cpu_allowance()
+        if threads > 1 and width >= WIDE:
+            with watching_cores() as free:
+                import scipy.linalg  # noqa: F401  (the wide solvers need it, so no time is lost)
+            threads = min([threads, *free])
+        with local.blas_threads(threads):
+            yield
 
     def _locally(self, jobs: list[Job[T]]) -> Iterator[T | KfacError]:
         cpus, work = self.jobs or cpu_allowance(), sum(job.width**3 for job in jobs)
@@ -94,9 +112,10 @@ class Workers(NamedTuple):
             shared = spawning and work > PROCESS_WORK and job.width**3 <= work / 2
             if job.width < WIDE or (shared and _fitting(job) > 1):
                 break
-            with local.blas_threads(cpus):
-                yield job()
             work, alone = work - job.width**3, alone + 1
+        if alone:
+            with self.every_free_core(jobs[0].width):
+                yield from (job() for job in jobs[:alone])
         rest = jobs[alone:]
         if rest and spawning and work > PROCESS_WORK:
             yield from local.in_processes(rest, max(1, min(cpus, len(rest), _fitting(rest[0]))))

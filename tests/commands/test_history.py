@@ -204,3 +204,12 @@ def test_a_cluster_gives_the_local_answer(kfac, cluster):
 def test_a_blown_up_run_is_not_called_ok_once_it_stops_growing(kfac):
     rows = kfac("history --json", ROOT / "sample_data" / "run").rows
     assert [row["status"] for row in rows] == ["ok"] * 4 + ["error"] * 2
+
+
+def test_a_cluster_shares_the_checkpoints_out(kfac, cluster):
+    save_run("run", training(stop=160))
+    assert kfac("history run --scheduler", cluster.scheduler_address).code == 0
+    with cluster.get_client() as client:
+        done = client.run(lambda dask_worker: dask_worker.state.executed_count).values()
+    assert min(done) > 0
+    assert sum(done) == 16

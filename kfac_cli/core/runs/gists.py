@@ -1,6 +1,7 @@
 """What one pass over an array keeps of it: enough to tell later how it has changed."""
 
 import functools
+import hashlib
 import math
 from typing import NamedTuple
 
@@ -13,8 +14,8 @@ from kfac_cli.model.views import Triangle
 # Entries in a sketch. A distance between two is right to about sqrt(1 / (2 * SKETCH)) = 2%, and
 # an array of no more entries than this is kept whole.
 SKETCH = 1024
-# Entries read at once, which stay in the cache for all that is done to them.
-CHUNK = 2**17
+# Entries read at once. With fewer, threads spend their time handing over the interpreter's lock.
+CHUNK = 2**20
 
 
 class Gist(NamedTuple):
@@ -34,8 +35,8 @@ class Gist(NamedTuple):
 
 @functools.cache
 def _signs() -> Array:
-    bits = np.random.default_rng(0).integers(0, 2, (CHUNK // SKETCH, SKETCH), dtype=np.int8)
-    return (1 - 2 * bits).astype(np.float32)
+    bits = np.unpackbits(np.frombuffer(hashlib.shake_128().digest(CHUNK // 8), np.uint8))
+    return (1 - 2 * bits.view(np.int8)).astype(np.float32).reshape(-1, SKETCH)
 
 
 @np.errstate(all="ignore")
@@ -51,7 +52,7 @@ def gist(array: LazyArray, sketched: bool = False, factor: bool = False) -> Gist
         block = stored.read(box)
         flat = block.ravel(order="C" if in_order else "K")
         flat = flat if flat.dtype in (np.float32, np.float64) else flat.astype(np.float64)
-        squares = float(np.dot(flat, flat))
+        squares = _squares(flat)
         # float32's squares leave its range long before its values do.
         wide = not 1e-20 < squares < 1e30
         size = frobenius(flat) if wide else math.sqrt(squares)
@@ -70,6 +71,13 @@ def gist(array: LazyArray, sketched: bool = False, factor: bool = False) -> Gist
     return Gist(
         norm, digest, bad, sketch if sketched else None, diagonal if factor else None, packed
     )
+
+
+def _squares(flat: Array) -> float:
+    """Short sums in the stored type, added up in float64."""
+    cut = len(flat) - len(flat) % SKETCH
+    rows, rest = flat[:cut].reshape(-1, SKETCH), flat[cut:]
+    return float(np.dot(rest, rest)) + (float(np.vecdot(rows, rows).sum(dtype=float)) if cut else 0)
 
 
 def _diagonal_places(array: LazyArray) -> Array:

@@ -20,9 +20,11 @@ from kfac_cli.core.samples.rows import Patches
 from kfac_cli.model.arrays import Array, Floats
 
 # Entries in a block of whole examples, and the most that one example may have.
-BLOCK, LARGEST_EXAMPLE = 2**19, 2**21
-# Pixels in one product: few enough that it runs from the cache.
-RUN = 768
+BLOCK, LARGEST_EXAMPLE = 2**20, 2**21
+# Pixels in one call: few enough that it runs from the cache.
+RUN = 1792
+# Under this many multiplications OpenBLAS takes a product without first packing it, a fifth faster.
+UNPACKED = 10**6
 # With fewer channels the products are too small to be quick.
 LEAST_CHANNELS = 16
 
@@ -54,9 +56,10 @@ def lag_sums(patches: Patches, first: int, last: int) -> tuple[Floats, Floats]:
     geometry, channels, (height, width) = patches.geometry, patches.channels, patches.image
     # Each row and each image is followed by zeros, so that a lag is one offset in a flat array.
     grid = last - first, height + geometry.reach(0) - 1, width + geometry.reach(1) - 1
-    padded = np.zeros((*grid, channels))
+    flat = np.zeros((math.prod(grid) + _piece(channels), channels))
+    padded = flat[: math.prod(grid)].reshape(*grid, channels)
     padded[:, :height, :width] = patches.pixels(np.s_[first:last, :height, :width])
-    flat, index = padded.reshape(-1, channels), np.arange(math.prod(grid)).reshape(grid)
+    index = np.arange(math.prod(grid)).reshape(grid)
 
     lags = _lags(geometry)
     blocks = np.zeros((*geometry.window, *geometry.window, channels, channels))
@@ -93,13 +96,24 @@ def _region_sums(flat: Floats, places: Array, offsets: list[int]) -> tuple[Float
         own = flat[run]
         total += own.sum(axis=0)
         # A run with few gaps is multiplied where it lies, with zeros for the gaps.
-        dense = high - low < 1.5 * len(run)
-        if dense:
-            own, gathered = np.zeros((high - low, channels)), own
-            own[run - low] = gathered
-        for product, offset in zip(products, offsets, strict=True):
-            product += own.T @ (flat[low + offset : high + offset] if dense else flat[run + offset])
+        if high - low >= 1.5 * len(run):
+            for product, offset in zip(products, offsets, strict=True):
+                product += own.T @ flat[run + offset]
+            continue
+        pieces = -(-(high - low) // _piece(channels))
+        length = pieces * -(-(high - low) // pieces)
+        spread, shape = np.zeros((length, channels)), (pieces, -1, channels)
+        spread[run - low] = own
+        turned = spread.reshape(shape).mT
+        parts = [turned @ flat[low + x : low + x + length].reshape(shape) for x in offsets]
+        products += np.sum(parts, axis=1)
     return products, total
+
+
+def _piece(channels: int) -> int:
+    """The most pixels in one product."""
+    unpacked = UNPACKED // channels**2
+    return min(unpacked if unpacked >= 2 * channels else RUN, RUN // 2)
 
 
 def _lags(geometry: Geometry) -> dict[Pair, list[tuple[Pair, Pair]]]:

@@ -63,6 +63,8 @@ class Measurements(NamedTuple):
     singular_values: Floats | None = None
     # The extremes of such a matrix's symmetric part, if they show a negative eigenvalue.
     negative: Bracket | None = None
+    # If this is set, each extreme is known only to lie between it and `extremes`, the outer bounds.
+    inner: Bracket | None = None
 
     @classmethod
     def of(cls, profile: Profile, eigenvalues: Floats) -> "Measurements":
@@ -107,11 +109,13 @@ def measure(
     complete: bool = False,
     skip_weight: bool = False,
     bracket: Bracket | None = None,
+    bounds: bool = False,
 ) -> Measurements:
     """Measure a matrix [m, n] or its diagonal [n], accurately enough to add `damping` or more.
 
     `complete` asks for every eigenvalue. `skip_weight` stops at the profile of a probable weight.
     `bracket` is where the smallest eigenvalue is expected; a wrong one only costs time.
+    `bounds` settles for bounds on the extremes, if they show that it is sound.
     """
     if array.ndim == 1:
         return measure_diagonal(array, precision, complete)
@@ -130,7 +134,28 @@ def measure(
         return Measurements(profile, None, None, dense.singular_values(matrix), negative)
     if complete:
         return Measurements.of(profile, dense.all_eigenvalues(matrix))
+    if bounds and (found := _bounded(matrix, profile, damping)):
+        return found
     return measure_ends(matrix, profile, damping, bracket)
+
+
+def _bounded(matrix: Floats, profile: Profile, damping: float) -> Measurements | None:
+    """One factorisation proves it semi-definite, and clear of the noise floor once it is damped.
+
+    Half a floor is left for the factorisation's own rounding. On None, `matrix` is as it was.
+    """
+    from kfac_cli.core.solvers.shifted import Shifted
+
+    n, norm, shifted = len(matrix), profile.frobenius, Shifted(matrix)
+    low = max(-profile.floor / 2, 1.5 * profile.floor - damping if damping else -math.inf)
+    if not (1e-100 < norm < 1e100 and shifted.factor(low)):
+        shifted.restore()
+        return None
+    # Of numbers that are not negative, the largest is at least sum(x^2) / sum(x).
+    squares = norm * norm - 2 * low * profile.trace + n * low * low
+    high = max(low + squares / (profile.trace - n * low), float(shifted.diagonal.max()))
+    inner = float(shifted.diagonal.min()) + profile.floor, high - profile.floor
+    return Measurements(profile, (low, norm), inner=inner)
 
 
 def measure_diagonal(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kfac_cli.core.precision import RESOLUTION, float_type, noise_floor, symmetry_tolerance
-from kfac_cli.core.survey import BadValues, bad_values, frobenius, ratio
+from kfac_cli.core.survey import BadValues, bad_values, frobenius, ratio, skew_norm
 from kfac_cli.errors import InvalidParameterError
 from kfac_cli.limits import require_matrix
 from kfac_cli.model.arrays import Floats, InMemory, LazyArray, Shape, upper_tiles
@@ -64,8 +64,8 @@ def load_matrix(
     if array.shape[0] != array.shape[1]:
         return matrix, profile
     skew = 0.0
-    for rows, columns in upper_tiles(len(matrix)):
-        gap = frobenius(matrix[rows, columns] - matrix[columns, rows].copy().T)
+    for rows, columns in upper_tiles(len(matrix), 120):
+        gap = skew_norm(matrix[rows, columns], matrix[columns, rows].copy())
         skew = math.hypot(skew, gap, 0 if rows == columns else gap)
     suspects = np.flatnonzero(matrix.diagonal() == 0)
     profile = profile._replace(
