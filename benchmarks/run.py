@@ -44,28 +44,8 @@ JOBS = {
         {"cond definite.npy": 12, "eigvalsh definite.npy": 3.5},
         "eigvalsh definite.npy",
     ),
-    "condition-damped": Job(
-        "condition singular.npy --damping 1e-3 --field condition",
-        {"eigvalsh singular.npy 1e-3": 2},
-        "eigvalsh singular.npy 1e-3",
-    ),
-    "condition-singular": Job(
-        "condition singular.npy --field condition",
-        {"eigvalsh singular.npy": 1.5},
-        "eigvalsh singular.npy",
-    ),
     "condition-busy": Job(
         "condition definite.npy", {"kfac condition definite.npy --jobs 1": 1 / 1.3}, busy=True
-    ),
-    "regularize-within": Job(
-        "regularize definite.npy --min-eigenvalue 1e-7 -o out.npy --force",
-        {"clamp definite.npy 1e-7": 6},
-        "clamp definite.npy 1e-7 float64",
-    ),
-    "regularize-1%": Job(
-        f"regularize definite.npy --min-eigenvalue {ONE_PERCENT} -o out.npy --force",
-        {f"clamp definite.npy {ONE_PERCENT}": 2},
-        f"clamp definite.npy {ONE_PERCENT} float64",
     ),
     "conv-stat": Job(
         "conv-stat patches.npy grads.npy -o out.npy --force",
@@ -96,6 +76,26 @@ JOBS = {
     "start-up": Job("condition small.npy", {"import numpy": 1 / 2.2}),
 }
 LARGE = {
+    "condition-damped": Job(
+        "condition singular.npy --damping 1e-3 --field condition",
+        {"eigvalsh singular.npy 1e-3": 2},
+        "eigvalsh singular.npy 1e-3",
+    ),
+    "condition-singular": Job(
+        "condition singular.npy --field condition",
+        {"eigvalsh singular.npy": 1.5},
+        "eigvalsh singular.npy",
+    ),
+    "regularize-within": Job(
+        "regularize definite.npy --min-eigenvalue 1e-7 -o out.npy --force",
+        {"clamp definite.npy 1e-7": 6},
+        "clamp definite.npy 1e-7 float64",
+    ),
+    "regularize-1%": Job(
+        f"regularize definite.npy --min-eigenvalue {ONE_PERCENT} -o out.npy --force",
+        {f"clamp definite.npy {ONE_PERCENT}": 2},
+        f"clamp definite.npy {ONE_PERCENT} float64",
+    ),
     "history": Job(
         "history run", {"history_torch run": 5, "history_mapped run": 1.5, "history_dots run": 0}
     ),

@@ -3,6 +3,7 @@
     python tests/released/pin.py PATH_TO_THAT_RELEASES_KFAC
 
 It writes `<version>.jsonl` and `files/<version>.*` beside this script. They are never edited.
+A line that an earlier release has pinned is left out.
 """
 
 import json
@@ -76,6 +77,15 @@ OTHERS = [
     f"matrix symmetrize {S}/factors.h5:fc1/A",
     f"matrix diag {D}/kronfluence/factors_onebatch:gradient_eigenvalues/fc1",
     f"matrix clamp {D}/kronfluence/factors_onebatch:gradient_eigenvalues/fc1 --min 1 --max 2",
+    f"history {S}/run",
+    f"history {S}/run --layers --select fc2*",
+    f"factors {WALK}/step.h5 --normalize examples --ekfac",
+    f"factors {D}/recording_v1.h5 --approximation reduce --exclude embed",
+    f"fisher {WALK}/step.h5",
+    f"check {D}/cases/broken_soap/bad.pt",
+    f"check {D}/cases/hooks_never_ran/kfac.pt --relative-damping 0.1",
+    f"compare {D}/cases/root_exponent/opt.pt {D}/cases/root_exponent/ref.pt --only-differences",
+    f"compare {D}/cases/two_libraries/kron {D}/cases/two_libraries/berg --rename model.=",
 ]
 
 
@@ -84,8 +94,12 @@ def main(kfac):
         return subprocess.run([kfac, *line.split()], cwd=ROOT, capture_output=True, text=True)
 
     version = run("--version").stdout.split()[1]
+    earlier = (x for path in HERE.glob("*.jsonl") for x in path.read_text().splitlines())
+    pinned = {json.loads(x)["line"] for x in earlier}
     with open(HERE / f"{version}.jsonl", "x") as out:
         for line in [*(form.format(dump) for dump in DUMPS for form in ON_EACH_DUMP), *OTHERS]:
+            if line in pinned:
+                continue
             done = run(f"{line} --json")
             answer = json.loads(done.stdout) if done.stdout else None
             record = {"line": line, "code": done.returncode, "json": answer}

@@ -13,7 +13,7 @@ from tests.support import ROOT, load_h5
 HERE = Path(__file__).parent
 PINS = [json.loads(line) for path in HERE.glob("*.jsonl") for line in path.read_text().splitlines()]
 # Sentences for people, which may be reworded.
-PROSE = "message", "action"
+PROSE = "message", "action", "cause", "reason"
 GATE = "--damping 1e-3 --max-condition 1e4"
 # The answers that were wrong, which docs/upgrading.md explains, with their exit codes now.
 CORRECTED = {
@@ -35,7 +35,7 @@ def assert_kept(now, then, noise=0.0):
         noise = 1e-12 * abs(float(then.get("max_eigenvalue") or 0))
         for key, value in then.items():
             if key in PROSE:
-                assert isinstance(now[key], str)
+                assert type(now[key]) is type(value)
             else:
                 assert_kept(now[key], value, noise if key == "min_eigenvalue" else 0.0)
     elif isinstance(then, list):

@@ -13,6 +13,7 @@ FORMULAS = {
     DampingMode.PI: "(G + sqrt(L)/pi I) (x) (A + pi sqrt(L) I)",
     DampingMode.EXACT: "G (x) A + L I",
 }
+WORST_FIRST = list(Status)
 # Offered for an all-zero factor, which any damping makes invertible.
 TOKEN_DAMPING = 1e-8
 
@@ -65,7 +66,7 @@ class Layer(NamedTuple):
             return Conditioning(math.nan, Status.NON_FINITE)
         corners = [x * y + shifts.product for x in (a.low, a.high) for y in (g.low, g.high)]
         low, high = min(corners), max(corners)
-        worst = min(a.status, g.status, key=list(Status).index)
+        worst = min(a.status, g.status, key=WORST_FIRST.index)
         if a.invertible and g.invertible:
             # As ratios, since the products of the eigenvalues may be out of float64's range.
             least, extra = 1 / a.condition / g.condition, shifts.product / a.high / g.high

@@ -79,9 +79,10 @@ class Measurements(NamedTuple):
     def damped(self, damping: float = 0.0) -> Conditioning:
         """The conditioning of M + damping * I."""
         damping = absolute(damping, self.profile.mean_eigenvalue)
-        profile, ends = self.profile, self.extremes and tuple(x + damping for x in self.extremes)
-        if ends:
-            low, most = ends[0], max(map(abs, ends))
+        profile, ends = self.profile, None
+        if self.extremes:
+            ends = self.extremes[0] + damping, self.extremes[1] + damping
+            low, most = ends[0], max(-ends[0], ends[1])
             known = self.eigenvalues if low < 0 else None
             least = abs(low) if known is None else float(np.abs(known + damping).min())
         elif self.singular_values is not None:
