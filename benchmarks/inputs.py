@@ -150,7 +150,6 @@ MAKERS: dict[str, Callable[[Path], None]] = {
     "small.npy": _saved(lambda: factor(power_law(16))),
     "definite.npy": _saved(lambda: factor(power_law(WIDTH))),
     "singular.npy": _saved(lambda: factor(power_law(WIDTH, 2048))),
-    "huge.npy": _saved(lambda: factor(power_law(14_336))),
     "resnet50.h5": resnet50,
     "resnet50_x10.h5": lambda path: resnet50(path, 10),
     "patches.npy": lambda path: samples(path, (SAMPLES, 576), True),

@@ -112,7 +112,6 @@ SCALE = {
     "bn-stats-x10": Job("bn-stats patches_x10.npy"),
     "factors-x10": Job(f"factors acts_x10.npy acts_grads_x10.npy {LAYER}"),
     "check-x10": Job("check resnet50_x10.h5 --damping 1e-3"),
-    "condition-14336": Job("condition huge.npy --field condition"),
 }
 EVERY = JOBS | LARGE | SCALE
 
