@@ -142,10 +142,8 @@ def factors(
     from kfac_cli.commands import factors as command
     from kfac_cli.core.samples.factors import Method
 
-    method, layer = (
-        Method(normalize, grad_scale, approximation, ekfac),
-        layer._replace(groups=groups),
-    )
+    method = Method(normalize, grad_scale, approximation, ekfac)
+    layer = layer._replace(groups=groups)
     _require_recording(grads, modules)
     return view.show(
         command.COLUMNS,

@@ -47,9 +47,6 @@ class Lookups(LayerSamples):
         require_result("the corrected eigenvalues", shape, 4 * len(bases))
         return self._over(partial(_squares, self.group_in, bases), len(bases) * shape[0] * shape[1])
 
-    def _over(self, measure: "partial[Sums]", result: int) -> list[Range[Sums]]:
-        return [task for x in self.by_example() for task in x.tasks(partial(measure, x), result)]
-
     def _factor_entries(self) -> int:
         require_result("A_diagonal", (self.group_in,), copies=4)
         require_result("G", (self.group_out, self.group_out), copies=4)

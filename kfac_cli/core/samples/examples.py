@@ -91,7 +91,7 @@ class Examples(NamedTuple):
         a /= np.maximum(counts, 1)[:, None]
         return Sums([a.mT @ a, g.mT @ g])
 
-    def squares(self, bases: Sequence[Basis], first: int, last: int) -> Sums:
+    def squares(self, first: int, last: int, bases: Sequence[Basis]) -> Sums:
         """sum_n (QG^T D[n] QA)^2 in each of `bases`, as [groups, q, p]."""
         ins, outs = (side.features // self.groups for side in self.batch.sides)
         # With many positions it is cheaper to rotate D than each of its terms.

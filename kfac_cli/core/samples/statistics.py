@@ -1,7 +1,7 @@
 """The sums over a layer's samples: g a^T, a a^T and g g^T."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -79,18 +79,13 @@ class LayerSamples:
 
     def reduced_tasks(self) -> list[Range[Sums]]:
         """As `factor_tasks`, with the mean input and the summed gradient of each example."""
-        result = self._factor_entries()
-        return [task for x in self.by_example() for task in x.tasks(x.reduced, result)]
+        return self._over(Examples.reduced, self._factor_entries())
 
     def square_tasks(self, bases: Sequence[Basis]) -> list[Range[Sums]]:
         """Tasks whose merged terms are sum_n (QG^T D[n] QA)^2 in each of `bases`."""
         shape = self.groups, self.group_out, self.group_in
         require_result("the corrected eigenvalues", shape[self.groups == 1 :], 5 * len(bases))
-        return [
-            task
-            for x in self.by_example()
-            for task in x.tasks(partial(x.squares, bases), len(bases) * math.prod(shape))
-        ]
+        return self._over(partial(Examples.squares, bases=bases), len(bases) * math.prod(shape))
 
     def padding_tasks(self) -> list[Range[Sums]]:
         """Tasks whose merged term is sum |g|^2 over the padding, and over the real samples."""
@@ -138,6 +133,12 @@ class LayerSamples:
 
     def _plan(self, measure: "partial[Sums]", batch: Batch, result: int) -> list[Range[Sums]]:
         return sample_tasks(measure, batch.sides, batch.grid, result)
+
+    def _over(
+        self, measure: Callable[[Examples, int, int], Sums], result: int
+    ) -> list[Range[Sums]]:
+        """Tasks that each measure a range of whole examples."""
+        return [task for x in self.by_example() for task in x.tasks(partial(measure, x), result)]
 
     def _factor_entries(self) -> int:
         for name, size in (("A", self.group_in), ("G", self.group_out)):

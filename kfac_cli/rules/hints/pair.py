@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kfac_cli.core.differences.comparison import Comparison, Tolerance, Verdict
 from kfac_cli.core.precision import RTOL, coarsest, float_type, noise_floor
-from kfac_cli.core.survey import frobenius
+from kfac_cli.core.survey import frobenius, skew_norm
 from kfac_cli.model.arrays import Floats, InMemory, LazyArray, upper_tiles
 from kfac_cli.model.views import Member
 
@@ -101,7 +101,7 @@ class Pair:
         if self.a.ndim != 2 or len(self.a) != self.a.shape[1]:
             return False
         return all(
-            math.hypot(*(frobenius(m[i, j] - m[j, i].T) for i, j in upper_tiles(len(m))))
+            math.hypot(*(skew_norm(m[i, j], m[j, i]) for i, j in upper_tiles(len(m))))
             <= self.rtol * frobenius(m)
             for m in (self.a, self.e)
         )
