@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 _NUMBER = re.compile(r"0*([0-9]+)")
+# The second # of a command that a CI runner obeys in the middle of a line.
+RUNNER_COMMAND = re.compile(r"(?<=#)#(?=(vso)?\[)")
 
 
 def plain(text: str) -> str:
@@ -13,6 +15,16 @@ def plain(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def log_safe(line: str) -> str:
+    """Return `line` with one character spelt out wherever a CI runner would see a command.
+
+    GitHub Actions obeys a line that begins with `::`, also after spaces, and `##[` anywhere in
+    one. Azure Pipelines obeys `##vso[`.
+    """
+    line = re.sub(r"^(\s*):(?=:)", r"\1\\x3a", line)
+    return RUNNER_COMMAND.sub(r"\\x23", line)
 
 
 def natural(name: str) -> tuple[str, str]:

@@ -12,14 +12,14 @@ from kfac_cli.model.result import Column, History, Result
 from kfac_cli.render import render
 from kfac_cli.render.data import skipped_lines
 from kfac_cli.spelling import as_flags
-from kfac_cli.text import nearest, plain
+from kfac_cli.text import log_safe, nearest, plain
 
 FOR_CI = Format.JUNIT, Format.GITHUB
 
 
 def say(kind: str, message: str) -> None:
     with suppress(OSError):
-        print(f"{kind}: {plain(message)}", file=sys.stderr)
+        print(log_safe(f"{kind}: {plain(message)}"), file=sys.stderr)
 
 
 def print_last_good(result: History) -> int:
@@ -62,7 +62,9 @@ class View(NamedTuple):
             result = command()
         except KfacError as error:
             # Even this goes into a CI report, or the CI would show an empty one as a pass.
-            result = error.partial or Result("", columns, remarks=[error])
+            result = error.partial
+            if result is None:
+                result = Result("", columns, remarks=[error])
         result = result.spelt(as_flags)
         for_people = format is Format.TABLE and self.field is None
         if result.rows or not result.errors or format in FOR_CI:

@@ -126,6 +126,10 @@ class Result:
         rows = [{key: _plain(row[key]) for key, _ in self.columns} for row in self.rows]
         object.__setattr__(self, "rows", rows)
 
+    def __bool__(self) -> bool:
+        """Return `passed`, so that `assert result` fails when the command would."""
+        return self.passed
+
     @property
     def passed(self) -> bool:
         """Would the command exit 0?"""

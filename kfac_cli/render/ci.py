@@ -4,7 +4,7 @@ from collections import defaultdict
 from xml.etree import ElementTree
 
 from kfac_cli.model.result import Finding, Result
-from kfac_cli.text import plain
+from kfac_cli.text import RUNNER_COMMAND, plain
 
 
 def junit(result: Result) -> str:
@@ -43,6 +43,7 @@ def junit(result: Result) -> str:
     ElementTree.indent(root)
     # ASCII with character references is right whatever the encoding of standard output.
     body = ElementTree.tostring(root, encoding="us-ascii").decode()
+    body = RUNNER_COMMAND.sub("&#35;", body)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{body}\n'
 
 

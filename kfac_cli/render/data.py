@@ -9,13 +9,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kfac_cli.model.result import History, Result
-from kfac_cli.text import plain
+from kfac_cli.text import RUNNER_COMMAND, log_safe, plain
 
 SCHEMA = 1
 
 
 def as_json(result: Result) -> str:
-    return json.dumps(document(result), indent=2, allow_nan=False) + "\n"
+    text = json.dumps(document(result), indent=2, allow_nan=False)
+    # A JSON reader gets the same string back, and a CI runner sees no command in it.
+    return RUNNER_COMMAND.sub(r"\\u0023", text) + "\n"
 
 
 def document(result: Result) -> dict[str, Any]:
@@ -65,7 +67,7 @@ def _strict(value: Any) -> Any:
 
 def _cell(value: Any) -> str:
     value = _strict(value)
-    return plain(value) if isinstance(value, str) else json.dumps(value)
+    return log_safe(plain(value)) if isinstance(value, str) else json.dumps(value)
 
 
 def as_field(result: Result, key: str) -> str:
@@ -82,7 +84,7 @@ def as_csv(result: Result) -> str:
 
 def _csv_cell(value: Any) -> str:
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{plain(value)}"  # or a spreadsheet would run it as a formula
+        return f"'{_cell(value)}"  # or a spreadsheet would run it as a formula
     return "" if value is None else _cell(value)
 
 

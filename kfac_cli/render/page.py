@@ -7,7 +7,7 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.text import Text
 
-from kfac_cli.text import dims, plain
+from kfac_cli.text import dims, log_safe, plain
 
 RED = "non-finite", "indefinite", "different", "shape", "missing", "extra", "error"
 YELLOW = "singular", "near-singular", "warning"
@@ -43,9 +43,13 @@ class Page:
         self.styled(Text.assemble(*styled))
 
     def styled(self, *lines: Text) -> None:
+        """Print `lines`. Wrapping can bring any word of a name to the start of one."""
+        shown = []
         for line in lines:
             line.rstrip()
-        self.console.print(Text("\n").join(lines), soft_wrap=True)
+            safe = log_safe(line.plain)
+            shown.append(line if safe == line.plain else Text(safe))
+        self.console.print(Text("\n").join(shown), soft_wrap=True)
 
     def paragraph(self, text: str, style: str = "", indent: str = "", hang: str = "") -> None:
         """Text wrapped between words."""
@@ -68,4 +72,4 @@ def show(value: Any) -> str:
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value + 0.0:.4g}"
-    return dims(value) if isinstance(value, list) else plain(str(value))
+    return dims(value) if isinstance(value, list) else log_safe(plain(str(value)))

@@ -16,7 +16,7 @@ from kfac_cli.render.data import skipped_lines
 from kfac_cli.render.findings import write_findings
 from kfac_cli.render.history import checkpoint_lines, write_story
 from kfac_cli.render.page import STYLES, Page, show
-from kfac_cli.text import plain
+from kfac_cli.text import log_safe, plain
 
 GAP = 2
 
@@ -24,8 +24,10 @@ GAP = 2
 def as_text(result: Result) -> str:
     """The table, with the warnings and errors that the command puts on standard error."""
     write_table(result, text := io.StringIO())
-    said = (f"{kind}: {plain(x)}\n" for kind in ("warning", "error") for x in result.said(kind))
-    return (text.getvalue() + "".join(said)).rstrip()
+    for kind in ("warning", "error"):
+        for message in result.said(kind):
+            print(log_safe(f"{kind}: {plain(message)}"), file=text)
+    return text.getvalue().rstrip()
 
 
 def write_table(result: Result, stream: TextIO, show_skipped: bool = False) -> None:

@@ -227,3 +227,12 @@ def test_spectrum_writes_where_a_path_says(tmp_path):
     k.spectrum(LAYER, output=tmp_path / "w.npz", plot=tmp_path / "w.svg")
     assert_array_equal(np.load(tmp_path / "w.npz")["fc/A"], [1, 4])
     assert "fc/G" in Path(tmp_path / "w.svg").read_text()
+
+
+def test_a_result_is_true_only_if_it_passed():
+    matrix = gram(4)
+    assert k.compare(matrix, matrix)
+    assert not k.compare(matrix, 2 * matrix)
+    assert k.check(matrix)
+    assert not k.check(-matrix)
+    assert not k.condition(matrix, max_condition=1.01)

@@ -81,3 +81,31 @@ def test_no_number_is_cropped(kfac, command, columns, monkeypatch):
 def test_a_small_result_is_shown(kfac):
     save(v=[1.5, -2])
     assert "  1.5   0\n    0  -2\n" in kfac("matrix diag v.npy").out
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "condition f.h5",
+        "inspect f.h5",
+        "spectrum f.h5",
+        "check f.h5",
+        "check f.h5 --field name",
+        "check f.h5 --format csv",
+        "check f.h5 --format markdown",
+        "check f.h5 --format junit",
+        "check f.h5 --json",
+        "regularize f.h5 --damping 1",
+    ],
+)
+@pytest.mark.parametrize("columns", ["40", "200"])
+def test_a_name_is_no_command_to_a_ci_runner(kfac, monkeypatch, line, columns):
+    monkeypatch.setenv("COLUMNS", columns)
+    names = ["::error::x", "  ::stop-commands::x", "w" * 35 + " ::add-mask::1", "a##[error]b"]
+    save_h5("f.h5", dict.fromkeys(names, np.zeros((2, 2))))
+    result = kfac(line)
+    printed = result.out + result.err
+    assert "add-mask" in printed
+    assert not re.search(r"^\s*::|##\[", printed, re.M)
+    if "--json" in line:
+        assert set(result.named) == set(names)
