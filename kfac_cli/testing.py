@@ -11,10 +11,9 @@ from kfac_cli.model.result import Result
 
 
 def assert_healthy(source: Source, **options: Any) -> None:
-    """Raise AssertionError, with the findings, unless `check` passes and has judged something."""
+    """Raise AssertionError, with the findings, unless `check` passes."""
     __tracebackhide__ = True  # pytest then points at the caller's line
-    if not (result := _passed(check, source, **options)).judged:
-        raise AssertionError(f"Nothing was checked.\n{result}")
+    _passed(check, source, **options)
 
 
 def assert_close(actual: Source, expected: Source, **options: Any) -> None:

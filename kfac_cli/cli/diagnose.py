@@ -102,6 +102,13 @@ def check(
     sources: Sources,
     damped: Dampings,
     max_condition: Limit = None,
+    allow_empty: Annotated[
+        bool | None,
+        Option(
+            "--allow-empty/--no-allow-empty",
+            help="Pass with no factor to judge, if nothing holds NaN or Inf.",
+        ),
+    ] = None,
     gate: Gating,
     names: NamesFile = None,
     selection: Selecting,
@@ -123,6 +130,7 @@ def check(
     from kfac_cli.commands import check as command
 
     given = keywords(selection, workers, damped, gate, names=names, max_condition=max_condition)
+    given["allow_empty"] = allow_empty
     return _gated(view, command.COLUMNS, partial(command.check, *sources), given)
 
 

@@ -104,6 +104,9 @@ class Gate(NamedTuple):
     html: Annotated[
         str | None, Option(metavar="FILE", help="Also write the report as one HTML page.")
     ] = None
+    force: Annotated[
+        bool, Option("--force", help="Let --html replace a file that is no page of kfac's.")
+    ] = False
 
 
 def _output(

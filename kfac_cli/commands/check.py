@@ -16,13 +16,13 @@ from kfac_cli.commands.check_derived import (
 )
 from kfac_cli.commands.curvature import FORMULA, on_relative, require_compatible, unavailable
 from kfac_cli.commands.keywords import checked_keywords
-from kfac_cli.commands.output import require_page, with_page
+from kfac_cli.commands.page import page_file
 from kfac_cli.commands.selection import (
     Selection,
     find_factors,
 )
 from kfac_cli.commands.skipped import left_out
-from kfac_cli.commands.sources import FilePath, Names, Source, Sources
+from kfac_cli.commands.sources import FilePath, Names, Source, Sources, spread
 from kfac_cli.core.spectra.damping import FORMULAS
 from kfac_cli.core.spectra.relative import as_parameters, worded
 from kfac_cli.model.result import Column, Finding, Result, Row, Said, troubled
@@ -62,6 +62,7 @@ def check(
     curvature: str | None = None,
     max_condition: float | None = None,
     strict: bool | None = None,
+    allow_empty: bool | None = None,
     ignore: Sequence[str] = (),
     config: FilePath | Config | None = None,
     select: Sequence[str] = (),
@@ -70,6 +71,7 @@ def check(
     precision: str | None = None,
     names: Names = None,
     html: FilePath | None = None,
+    force: bool = False,
     jobs: int | None = None,
     scheduler: str | None = None,
 ) -> Result:
@@ -82,12 +84,14 @@ def check(
     )
     config = load_config(config)._replace(flags=flags)
     selection = Selection(*config.selection(select, exclude, raw))
-    require_page(html)
+    names = config.choose("names", names)
+    page = page_file(html, force, [*spread(sources), config.path, names])
     workers = Workers(config.choose("jobs", jobs), config.choose("scheduler", scheduler))
     strict = bool(config.choose("strict", strict))
+    allow_empty = bool(config.choose("allow-empty", allow_empty))
     kind = optional(Curvature, "curvature", config.choose("curvature", curvature))
     require_compatible(kind, flags.damping_mode)
-    with Sources(selection.raw, config, config.choose("names", names)) as opened:
+    with Sources(selection.raw, config, names) as opened:
         snapshots, remarks = opened.many(sources)
         found = find_factors(snapshots, selection, by_layer=True)
         remarks += [*found.remarks, *unavailable(found, kind)]
@@ -112,11 +116,10 @@ def check(
     shown |= {entry for s in snapshots for block in s.blocks for entry in block.covariances}
     why = "it is no part of the curvature, so it was only searched for NaN and Inf."
     remarks += left_out(snapshots, selection, shown, why)
-    empty = not (found.factors or derived) and not troubled(remarks)
-    if empty:
-        remarks.append(
-            Said("warning", "there are no factors here, so only NaN and Inf were looked for.")
-        )
+    judged = len(derived) + sum(isinstance(x, FactorCase) and not x.weight for x in cases)
+    has_errors = troubled(remarks) or any(f.severity == "error" for f in findings)
+    if not (judged or has_errors or allow_empty):
+        remarks.append(Said("error", _nothing_to_judge(snapshots)))
     stacked = [name for pair in found.layers for name in pair.a.layer_names]
     stacked += [case.layer for case in cases if case.layer]
     if idle := config.unused([*(case.name for case in cases), *stacked]):
@@ -136,16 +139,23 @@ def check(
         heading,
         findings=findings,
         verdicts=True,
-        judged=sum(isinstance(case, FactorCase) and not case.weight for case in cases)
-        + len(derived),
+        judged=judged,
         files={snapshot.source: snapshot.address.path for snapshot in snapshots},
         strict=strict,
-        gate_failed=(empty and strict) or any(f.severity == "error" or strict for f in findings),
+        gate_failed=any(f.severity == "error" or strict for f in findings),
     )
-    chart = None if html is None else check_chart(cases, rows, findings)
-    return with_page(
-        replace(result, closing=_closing(cases, result), chart=chart), html
-    ).delivered()
+    result = replace(result, closing=_closing(cases, result))
+    if page:
+        result = page.save(replace(result, chart=check_chart(cases, rows, findings)))
+    return result.delivered()
+
+
+def _nothing_to_judge(snapshots: Sequence[Snapshot]) -> str:
+    sources = some(snapshot.source for snapshot in snapshots)
+    return (
+        f"there is no factor to judge in {sources}, so it cannot pass. To search it for NaN and "
+        f"Inf alone, give {option('allow_empty', True)}."
+    )
 
 
 def _rows(cases: Sequence[Case], findings: list[Finding], snapshots: list[Snapshot]) -> list[Row]:
@@ -247,13 +257,9 @@ def _closing(cases: Sequence[Case], result: Result) -> list[str]:
     severities = Counter(finding.severity for finding in result.findings)
     tally = f"{count(severities['error'], 'error')}, {count(severities['warning'], 'warning')}"
     verdict = "Incomplete" if result.errors else "Failed" if result.gate_failed else "Passed"
-    strict = (
-        f" ({option('strict', True)})"
-        if result.strict and (severities["warning"] or not result.judged)
-        else ""
-    )
+    strict = f" ({option('strict', True)})" if result.strict and severities["warning"] else ""
     if not result.judged:
-        outcome = "" if result.passed else f"{verdict}{strict}: {tally}. "
+        outcome = f"{verdict}{strict}: {tally}. " if result.gate_failed else ""
         searched = f" {count(others, 'array')} searched for NaN and Inf." if others else ""
         return [f"{outcome}Nothing was checked: there is no factor to judge.{searched}"]
     return [*lines, f"{verdict}{strict}: {tally}. Checked {scope}."]

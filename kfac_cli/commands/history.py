@@ -9,9 +9,9 @@ from kfac_cli.commands.history_reading import read_checkpoint
 from kfac_cli.commands.history_report import report
 from kfac_cli.commands.history_sources import Candidate, candidates, step_of
 from kfac_cli.commands.keywords import checked_keywords
-from kfac_cli.commands.output import require_page, with_page
+from kfac_cli.commands.page import page_file
 from kfac_cli.commands.selection import Selection
-from kfac_cli.commands.sources import FilePath, Names, Source, Sources
+from kfac_cli.commands.sources import FilePath, Names, Source, Sources, spread
 from kfac_cli.core.runs.tracks import Run
 from kfac_cli.errors import (
     InvalidParameterError,
@@ -40,6 +40,7 @@ def history(
     config: FilePath | Config | None = None,
     names: Names = None,
     html: FilePath | None = None,
+    force: bool = False,
     select: Sequence[str] = (),
     exclude: Sequence[str] = (),
     raw: bool = False,
@@ -55,9 +56,10 @@ def history(
         *config.selection(select, exclude, raw), config.settings([]).precision, config
     )
     workers = Workers(config.choose("jobs", jobs), config.choose("scheduler", scheduler))
-    require_page(html)
+    names = config.choose("names", names)
+    page = page_file(html, force, [*spread(sources), config.path, names])
     # Read once, and here: a worker need not see the file.
-    given = Sources(names=config.choose("names", names)).reading.names
+    given = Sources(names=names).reading.names
     run, remarks = _read(sources, selection, given, workers)
     if not any(track.listed for track in run.tracks.values()):
         globs = " ".join(
@@ -79,7 +81,7 @@ def history(
         bool(config.choose("strict", strict)),
         html is not None,
     )
-    return with_page(result, html)
+    return page.save(result) if page else result
 
 
 def _read(

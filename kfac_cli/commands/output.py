@@ -1,25 +1,20 @@
 """Saves a command's arrays where its `output` says."""
 
-import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kfac_cli import __version__
 from kfac_cli.core.precision import EPS, coarsest, float_type, result_type
-from kfac_cli.errors import OutputError
-from kfac_cli.formats.writing import atomic
-from kfac_cli.formats.writing.destination import Destination, require_writable, writing
+from kfac_cli.formats.writing.destination import Destination
 from kfac_cli.model.arrays import Array, InMemory, LazyArray
 from kfac_cli.model.result import Remark, Result, Said
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.tree import NotNumbers
 from kfac_cli.spelling import option
 from kfac_cli.text import some
-
-R = TypeVar("R", bound=Result)
 
 # The largest result whose values the table shows.
 SHOWN = 12
@@ -115,22 +110,3 @@ def widening(types: Iterable[tuple[str, str]]) -> list[Remark]:
         return []
     text = f"the result is wider than its input but still has {coarsest(stored)}'s rounding."
     return [Said("note", f"{text} Read it with {option('precision', coarsest(stored))}.")]
-
-
-def require_page(path: str | os.PathLike[str] | None) -> None:
-    """A page may replace the last run's, but never a file of another kind."""
-    if path is not None:
-        if os.path.lexists(path) and not os.fspath(path).lower().endswith((".html", ".htm")):
-            raise OutputError(
-                f"{os.fspath(path)} exists, and {option('html')} replaces only a .html file."
-            )
-        require_writable(os.fspath(path), force=True)
-
-
-def with_page(result: R, path: str | os.PathLike[str] | None) -> R:
-    """Write `result` as an HTML page, if a `path` is given."""
-    if path is None:
-        return result
-    with writing(os.fspath(path)), atomic.replacing(os.path.realpath(path)) as stream:
-        stream.write(result.to_html().encode(errors="backslashreplace"))
-    return replace(result, remarks=[*result.remarks, Said("note", f"wrote {os.fspath(path)}.")])

@@ -24,13 +24,13 @@ from kfac_cli.commands.selection import (
     Found,
     Selection,
 )
-from kfac_cli.commands.sources import FilePath, Names, Source, Sources
+from kfac_cli.commands.sources import FilePath, Names, Source, Sources, spread
 from kfac_cli.core.precision import narrow, result_type
 from kfac_cli.core.spectra import summary as core
 from kfac_cli.core.spectra.relative import as_parameters, either
 from kfac_cli.errors import InvalidParameterError
 from kfac_cli.formats.writing import atomic, picture
-from kfac_cli.formats.writing.destination import require_writable, writing
+from kfac_cli.formats.writing.destination import require_not_input, require_writable, writing
 from kfac_cli.model.arrays import Floats
 from kfac_cli.model.result import Column, Histogram, Remark, Result, Row, Said, troubled
 from kfac_cli.spelling import option
@@ -94,6 +94,7 @@ def spectrum(
     ]
     if plot is not None:
         picture.require_format(plot)
+        require_not_input(plot, [*spread(sources), config, names])
         require_writable(plot, force)
     with Sources(raw, config, names) as opened:
         snapshots, remarks = opened.many(sources)

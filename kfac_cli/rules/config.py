@@ -33,6 +33,7 @@ PER_RUN = {
     "names": TEXT,
     "exclude": TEXTS,
     "strict": SWITCH,
+    "allow-empty": SWITCH,
     "raw": SWITCH,
     "format": TEXT,
     "json": SWITCH,

@@ -181,11 +181,31 @@ def test_skipped_is_counted_listed_and_follows_the_selection(kfac):
     assert kfac("condition d --select f/A --json").json["skipped"] == []
 
 
-def test_judging_nothing_is_not_called_a_pass(kfac):
+@pytest.mark.parametrize("flags", ["", "--strict"])
+def test_judging_nothing_is_not_a_pass(kfac, flags):
     save_h5("f.h5", {"w": noise(9, 9), "v": np.ones(3)})
-    result = kfac("check f.h5")
-    assert (result.code, "Nothing was checked" in result.out) == (0, True)
+    result = kfac(f"check f.h5 {flags}")
+    assert result.refused("no factor to judge", "--allow-empty")
+    assert "Nothing was checked" in result.out
     assert "Passed" not in result.out
+    assert not k.check("f.h5").passed
+
+
+def test_weights_alone_can_be_searched_for_nan(kfac):
+    save_h5("sound.h5", {"fc.weight": noise(3, 4)})
+    save_h5("nan.h5", {"fc.weight": np.full((3, 4), np.nan)})
+    Path("c.toml").write_text("[tool.kfac]\nallow-empty = true")
+    assert kfac("check sound.h5 --allow-empty --strict").code == 0
+    assert kfac("check sound.h5 --config c.toml").code == 0
+    assert kfac("check sound.h5 --config c.toml --no-allow-empty").code == 2
+    assert k.check("sound.h5", allow_empty=True).passed
+    assert kfac("check nan.h5").code == 1
+    assert kfac("check nan.h5 --allow-empty").code == 1
+
+
+def test_a_source_with_no_array_never_passes(kfac):
+    np.savez("empty.npz")
+    assert kfac("check empty.npz --allow-empty").refused("no arrays")
 
 
 @pytest.mark.parametrize(
@@ -282,7 +302,7 @@ def test_a_weight_that_happens_to_be_symmetric_is_no_factor(kfac, weight):
 def test_a_1x1_among_factors_is_one(kfac):
     save_h5("factors.h5", {"in": np.eye(2), "out": [[-1.0]]})
     save_h5("weights.h5", {"in": np.ones((2, 3)), "out": [[-1.0]]})
-    assert (kfac("check factors.h5").code, kfac("check weights.h5").code) == (1, 0)
+    assert (kfac("check factors.h5").code, kfac("check weights.h5").code) == (1, 2)
 
 
 @pytest.mark.parametrize(

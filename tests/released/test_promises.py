@@ -19,6 +19,7 @@ GATE = "--damping 1e-3 --max-condition 1e4"
 CORRECTED = {
     f"condition curvlinops/ekfac.pt --layers {GATE}": 1,
     "check curvlinops/ekfac.pt": 0,
+    "check sample_data/patches.npy --strict": 2,
     f"check curvlinops/ekfac.pt {GATE} --strict": 1,
     f"check kronfluence/factors_bf16 {GATE} --strict": 1,
     "check kronfluence/factors_bf16 --damping 1e-8 --damping-mode factor": 1,

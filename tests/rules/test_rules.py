@@ -105,7 +105,7 @@ def test_weights_get_only_a_warning(kfac):
     save_h5(
         "model.h5", {"w": noise(8, 8), "half": noise(8, 8, dtype="f2"), "conv1d": noise(64, 2, 2)}
     )
-    result = kfac("check model.h5 --max-condition 2 --json")
+    result = kfac("check model.h5 --max-condition 2 --allow-empty --json")
     assert result.code == 0
     assert {(f["rule"], f["severity"]) for f in result.json["findings"]} == {
         ("asymmetric", "warning")
@@ -172,15 +172,13 @@ def test_a_dead_channel_is_no_error(kfac):
 def test_an_ordinary_training_checkpoint_passes(kfac):
     moments = {"optimizer/state/0/exp_avg_sq": 3 + noise(9, 9), "layer_scale": noise(8, 1, 1)}
     save_h5("c.h5", moments | {"w": noise(9, 9)})
-    assert kfac("check c.h5").code == 0
+    assert kfac("check c.h5 --allow-empty").code == 0
     assert kfac("check c.h5:layer_scale").code == 1
 
 
-def test_no_factor_is_no_strict_pass(kfac):
+def test_what_is_no_factor_is_named(kfac):
     save_h5("f.h5", {"fc/A": noise(3, 4), "v": noise(3)})
-    result = kfac("check f.h5")
-    assert (result.code, "fc/A" in result.err) == (0, True)
-    assert kfac("check f.h5 --strict").code == 1
+    assert kfac("check f.h5").refused("fc/A")
 
 
 def test_half_a_layer_is_pointed_out(kfac):

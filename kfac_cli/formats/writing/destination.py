@@ -4,10 +4,12 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
 
-from kfac_cli.errors import KfacError, OutputError
+from kfac_cli.errors import KfacError, OutputError, SourceError
+from kfac_cli.formats.address import resolve
+from kfac_cli.formats.binary.files import OtherFormatError
 from kfac_cli.formats.detect import read_file
 from kfac_cli.formats.hdf5.signature import MATLAB_MAGIC, superblock_offset
 from kfac_cli.formats.numpy import npy
@@ -19,6 +21,7 @@ from kfac_cli.spelling import option
 from kfac_cli.text import join, some
 
 STDOUT = "-"
+REPORT_EXTENSIONS = ".html", ".htm", ".png", ".svg", ".pdf"
 KINDS = {"npy": "npy", "npz": "npz", "safetensors": "safetensors", "h5": "hdf5", "hdf5": "hdf5"}
 Items = Iterable[tuple[str, LazyArray | NotNumbers]]
 
@@ -166,6 +169,54 @@ def require_writable(path: str, force: bool) -> None:
         raise OutputError(f"{path} already exists. Add {option('force', True)} to replace it.")
     if not os.path.isdir(folder := os.path.dirname(path) or "."):
         raise OutputError(f"cannot write {path}: the folder {folder} does not exist. Create it.")
+
+
+def require_not_input(path: str, inputs: Iterable[object]) -> None:
+    """Refuse to put a page or a picture in the place of an input, under any of its names.
+
+    `inputs` are a command's sources and the other files that it reads. Those that are no paths
+    are ignored. Links inside a source can lead anywhere, so any file of arrays counts as an input.
+    """
+    if not os.path.isfile(path):
+        return
+    if any(_is_read_through(path, given) for given in _input_paths(inputs)):
+        what = "is an input"
+    elif _holds_arrays(path):
+        what = "holds arrays"
+    else:
+        return
+    real = os.path.realpath(path)
+    link = f", by its link to {real}" if os.path.islink(path) else ""
+    raise OutputError(f"{path} {what}{link}, so it is never replaced. Choose another name.")
+
+
+def _input_paths(inputs: Iterable[object]) -> Iterator[str]:
+    for given in inputs:
+        if isinstance(given, str | os.PathLike):
+            # A source that is missing is reported when it is opened.
+            with suppress(SourceError):
+                yield from (address.path for address in resolve(os.fspath(given)))
+
+
+def _is_read_through(path: str, given: str) -> bool:
+    """Is the file `path` the input `given`, or a part of that folder other than a report?"""
+    if not os.path.isdir(given):
+        return os.path.exists(given) and os.path.samefile(path, given)
+    real = os.path.realpath(path)
+    inside = real.startswith(os.path.join(os.path.realpath(given), ""))
+    return inside and not real.lower().endswith(REPORT_EXTENSIONS)
+
+
+def _holds_arrays(path: str) -> bool:
+    """Is the file in a format that kfac reads, whether it is whole or damaged?"""
+    with Handles() as handles:
+        try:
+            read_file(path, handles)
+        except OtherFormatError:
+            return False
+        except Exception:
+            return True
+    return True
 
 
 @contextmanager
