@@ -3,7 +3,6 @@
 import difflib
 import re
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
 
 _NUMBER = re.compile(r"0*([0-9]+)")
 # The second # of a command that a CI runner obeys in the middle of a line.
@@ -34,17 +33,6 @@ def natural(name: str) -> tuple[str, str]:
 
 def _by_length(number: re.Match[str]) -> str:
     return f"\0{len(number[1]):04}{number[1]}"
-
-
-def matches(patterns: Iterable[str], names: Sequence[str], layer: str | None = None) -> bool:
-    """Does any glob match any of the names, or the name of their `layer`? `*` crosses `/`."""
-    for glob in (pattern.lstrip("/") for pattern in patterns):
-        # `*.weight` is how people leave out a model's weights, and must not take their factors.
-        known = [*names, layer] if layer and not glob.startswith("*") else names
-        # A name such as blocks[0] also matches itself, though as a glob it would not.
-        if any(name == glob or fnmatchcase(name, glob) for name in known):
-            return True
-    return False
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

@@ -20,11 +20,13 @@ from kfac_cli.commands.page import page_file
 from kfac_cli.commands.selection import (
     Selection,
     find_factors,
+    selectable,
 )
 from kfac_cli.commands.skipped import left_out
 from kfac_cli.commands.sources import FilePath, Names, Source, Sources, spread
 from kfac_cli.core.spectra.damping import FORMULAS
 from kfac_cli.core.spectra.relative import as_parameters, worded
+from kfac_cli.globs import unmatched
 from kfac_cli.model.result import Column, Finding, Result, Row, Said, troubled
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.rules import apply_rules
@@ -120,12 +122,9 @@ def check(
     has_errors = troubled(remarks) or any(f.severity == "error" for f in findings)
     if not (judged or has_errors or allow_empty):
         remarks.append(Said("error", _nothing_to_judge(snapshots)))
-    stacked = [name for pair in found.layers for name in pair.a.layer_names]
-    stacked += [case.layer for case in cases if case.layer]
-    if idle := config.unused([*(case.name for case in cases), *stacked]):
-        remarks.append(
-            Said("warning", f"{config.path}: no array matches the override for {some(idle)}.")
-        )
+    if config.overrides:
+        held = list(selectable(snapshots, by_layer=True))
+        remarks += config.warn_of_overrides(unmatched(config.override_globs, held))
     used, heading = _dampings(cases)
     result = Result(
         "check",

@@ -64,7 +64,7 @@ def array_cases(
     return [
         ArrayCase(
             *entry.key,
-            config.settings([entry.name]),
+            config.settings([entry.name], entry.layer),
             entry.array.dtype,
             bad,
             entry in beside,

@@ -5,10 +5,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from kfac_cli.commands.selection import Selection
+from kfac_cli.commands.selection import Selection, names_of
 from kfac_cli.commands.skipped import left_out
 from kfac_cli.commands.sources import described, passed_over
 from kfac_cli.errors import InvalidParameterError
+from kfac_cli.globs import Names
 from kfac_cli.model.blocks import Entry
 from kfac_cli.model.result import Remark, Said
 from kfac_cli.model.snapshot import Problem, Snapshot
@@ -88,9 +89,13 @@ def match_names(
     if len(sides[0]) == len(sides[1]) == 1:
         sides[1] = dict(zip(sides[0], sides[1].values(), strict=True))
 
-    def selected(name: str) -> bool:
+    def names_for(name: str) -> list[Names]:
+        """What each side's array goes by, which includes the name that the other side has."""
         held = [side[name] for side in sides if name in side]
-        return any(selection.covers(x, name, *(other.name for other in held)) for x in held)
+        return [names_of(x, name, *(other.name for other in held)) for x in held]
+
+    def selected(name: str) -> bool:
+        return any(map(selection.globs.cover, names_for(name)))
 
     # One library saves what it derives and another does not, and neither is at fault.
     lone = (x for side in sides for name, x in side.items() if not all(name in s for s in sides))
@@ -98,6 +103,9 @@ def match_names(
     sides = [{name: x for name, x in side.items() if x not in unmatched} for side in sides]
     if len(sides[0]) == len(sides[1]) == 1:
         sides[1] = dict(zip(sides[0], sides[1].values(), strict=True))
+    selection.require_matches(
+        (names for name in sides[0] | sides[1] for names in names_for(name)), [left, right]
+    )
     names = filter(selected, sorted(sides[0] | sides[1], key=natural))
     if not (found := [Match(name, sides[0].get(name), sides[1].get(name)) for name in names]):
         raise selection.nothing_matched([left, right], "array")

@@ -112,6 +112,8 @@ def _read(
         Job(partial(read_checkpoint, x, selection, names, os.getcwd()), x.text) for x in placed
     ]
     run, families, said = Run(), set[str](), set[object]()
+    # A layer may be absent from some checkpoints, so a glob need match in only one.
+    idle_globs = {*selection.select, *selection.config.override_globs}
     for candidate, outcome in zip(placed, workers.stream(tasks, "Reading"), strict=True):
         if isinstance(outcome, WorkerError | InvalidParameterError):
             raise outcome
@@ -119,17 +121,18 @@ def _read(
             failures.append((candidate, outcome))
         elif run.checkpoints and run.checkpoints[-1].step == candidate.step:
             first = run.checkpoints[-1].source
-            if not run.repeats(outcome[0]):
+            if not run.repeats(outcome.reading):
                 raise SourceError(
                     f"these checkpoints are of two runs: {first} and {candidate.text} differ, "
                     f"and both are at step {candidate.step}. {APART}"
                 )
             remarks.append(Skipped(candidate.text, None, f"it is a copy of {first}."))
         else:
-            run.add(candidate.text, candidate.step, outcome[0])
+            run.add(candidate.text, candidate.step, outcome.reading)
             families.add(candidate.family)
+            idle_globs &= outcome.idle_globs
             # What holds for every checkpoint is said of the first alone.
-            for remark in outcome[1]:
+            for remark in outcome.remarks:
                 key = (
                     remark.layout
                     if isinstance(remark, Recognised)
@@ -150,7 +153,10 @@ def _read(
         raise NothingFoundError(
             f"found no checkpoint with factors in {where or 'these sources'}. {causes}"
         )
-    return run, remarks
+    if idle := [option("select", glob) for glob in selection.select if glob in idle_globs]:
+        raise NothingFoundError(f"no array in any checkpoint matched {' '.join(idle)}.")
+    idle = [glob for glob in selection.config.override_globs if glob in idle_globs]
+    return run, remarks + selection.config.warn_of_overrides(idle)
 
 
 def _failed(candidate: Candidate, error: KfacError, expected: bool) -> list[Remark]:

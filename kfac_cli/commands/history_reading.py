@@ -3,10 +3,12 @@
 import math
 import os
 from collections import defaultdict
+from typing import NamedTuple
 
+from kfac_cli import globs
 from kfac_cli.commands.check_cases import unmeant
 from kfac_cli.commands.history_sources import Candidate
-from kfac_cli.commands.selection import Selection
+from kfac_cli.commands.selection import Selection, names_of, selectable
 from kfac_cli.commands.skipped import left_out
 from kfac_cli.commands.sources import Names, Sources, described
 from kfac_cli.core.precision import EPS, coarsest, float_type
@@ -18,12 +20,19 @@ from kfac_cli.model.blocks import Block, Entry, Part
 from kfac_cli.model.result import Remark, Said
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.store import Address
-from kfac_cli.text import matches
+
+
+class Outcome(NamedTuple):
+    """What was learnt from one checkpoint."""
+
+    reading: Reading
+    remarks: list[Remark]
+    idle_globs: set[str]  # of `select` and of the overrides, those that match nothing in it
 
 
 def read_checkpoint(
     candidate: Candidate, selection: Selection, names: Names, folder: str
-) -> tuple[Reading, list[Remark]]:
+) -> Outcome:
     """`folder` is the caller's working directory, which a worker on a cluster does not share."""
     if isinstance(address := candidate.source, Address) and folder != os.getcwd():
         candidate = candidate._replace(
@@ -33,44 +42,51 @@ def read_checkpoint(
         return _Reader(candidate.open(opened), selection).read()
 
 
+def _names_in(block: Block, entry: Entry) -> globs.Names:
+    """An array's names as in `check`. Its owners include the name that its row has here."""
+    names = names_of(entry, block.name) if block.is_layer else names_of(entry)
+    return names._replace(owners=[*names.owners, block.name, block.owner])
+
+
 class _Reader:
     def __init__(self, snapshot: Snapshot, selection: Selection) -> None:
         self.snapshot, self.selection = snapshot, selection
         self.gists, self.layers = dict[Entry, Gist](), dict[Entry, str | None]()
 
-    def read(self) -> tuple[Reading, list[Remark]]:
+    def read(self) -> Outcome:
         snapshot, selection = self.snapshot, self.selection
         # A square matrix that has only its shape to go by counts only where there is nothing else.
         blocks = [b for b in snapshot.blocks if b.entries and not b.weight]
         blocks = [b for b in blocks if not b.presumed] or blocks
         weights, spare = weights_of(snapshot)
         owners = defaultdict[str, list[Block]](list)
-        for block in filter(self._covers, blocks):
-            owners[block.owner or block.name].append(block)
+        weight_of: dict[str, Entry] = {}
+        passed = set[Entry | None]()
+        for block in blocks:
+            chosen = self._selected_part(block)
+            weight = weights.get(block)
+            if not chosen.entries:
+                passed |= {*block.entries, weight}
+                continue
+            owners[block.owner or block.name].append(chosen)
+            # A layer that is selected brings its weight, unless that is excluded by name.
+            if weight and globs.Globs(exclude=selection.exclude).cover(names_of(weight)):
+                weight_of[block.owner or block.name] = weight
         for problem in snapshot.problems:
             if problem.floats and selection.covers(problem):
                 raise SourceError(problem.message)
         if not blocks:
             raise NothingFoundError(f"{snapshot.source}: it holds no factors.")
         states = [
-            self._state(owner, pieces, weights.get(pieces[0])) for owner, pieces in owners.items()
+            self._state(owner, pieces, weight_of.get(owner)) for owner, pieces in owners.items()
         ]
         for name, entry in spare.items():
             if entry not in self.gists and selection.covers(entry, name):
-                weight = self._gist(entry, name, sketched=True)
-                states.append(
-                    State(entry.name, name, (), weight, entry.array.ndim > 1, listed=False)
-                )
-        judged, passed = (
-            set(self.gists),
-            {e for b in blocks if not self._covers(b) for e in (*b.entries, weights.get(b))},
-        )
+                held = self._gist(entry, name, sketched=True)
+                states.append(State(entry.name, name, (), held, entry.array.ndim > 1, listed=False))
+        judged = set(self.gists)
         for entry in (*snapshot.arrays, *snapshot.beside):
-            if (
-                entry not in self.gists
-                and entry not in passed
-                and selection.covers(entry, entry.layer or entry.name)
-            ):
+            if entry not in self.gists and entry not in passed and selection.covers(entry):
                 found = self._gist(entry, entry.layer)
                 if found.bad.total:
                     self.gists[entry] = found._replace(bad=unmeant(entry.array, entry.nature))
@@ -86,12 +102,25 @@ class _Reader:
             *left_out([snapshot], selection, {*snapshot.arrays, *snapshot.beside} - unjudged, why),
         ]
         libraries = tuple(sorted({library.name for library in snapshot.libraries}))
-        return Reading(states, bad, libraries), [x for x in remarks if not isinstance(x, Said)]
+        remarks = [remark for remark in remarks if not isinstance(remark, Said)]
+        return Outcome(Reading(states, bad, libraries), remarks, self._idle_globs(spare))
 
-    def _covers(self, block: Block) -> bool:
-        names = [block.name, block.layer or block.name, *(entry.name for entry in block.entries)]
-        select, exclude = self.selection[:2]
-        return (not select or matches(select, names)) and not matches(exclude, names)
+    def _selected_part(self, block: Block) -> Block:
+        """Return `block` without the arrays that are not selected."""
+
+        def kept(entry: Entry) -> Entry | None:
+            return entry if self.selection.globs.cover(_names_in(block, entry)) else None
+
+        return block.mapped(kept)
+
+    def _idle_globs(self, spare: dict[str, Entry]) -> set[str]:
+        given = [*self.selection.select, *self.selection.config.override_globs]
+        if not given:
+            return set()
+        held = list(selectable([self.snapshot], by_layer=True))
+        held += [_names_in(block, x) for block in self.snapshot.blocks for x in block.entries]
+        held += [names_of(entry, name) for name, entry in spare.items()]
+        return set(globs.unmatched(given, held))
 
     def _gist(self, entry: Entry, layer: str | None, **kind: bool) -> Gist:
         if entry not in self.gists:
@@ -111,7 +140,12 @@ class _Reader:
             self._gist(entry, title)
         matrix = weight.array.ndim > 1 if weight else len(first.parts) > 1 or bool(pieces[1:])
         listed = any(part.covariance or part.derived for block in pieces for part in block.parts)
-        return State(name, first.layer, axes, held, matrix, first.upkeep, first.settings, listed)
+        arrays = [entry.name for block in pieces for entry in block.entries]
+        if weight:
+            arrays.append(weight.name)
+        return State(
+            name, first.layer, axes, held, matrix, first.upkeep, first.settings, listed, arrays
+        )
 
     def _axis(self, part: Part, factor: Entry, title: str) -> Axis:
         held, width = self._gist(factor, title, sketched=True, factor=True), factor.array.shape[-1]

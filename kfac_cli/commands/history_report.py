@@ -40,8 +40,10 @@ def report(
     drawn: bool,
 ) -> History:
     def ignored(sign: Sign) -> bool:
-        names = [sign.track.name, sign.track.title] if sign.track else []
-        return sign.rule in config.settings(names).ignore
+        if sign.track is None:
+            return sign.rule in config.settings([]).ignore
+        names = [sign.track.name, *sign.track.arrays]
+        return sign.rule in config.settings(names, sign.track.layer).ignore
 
     signs, checkpoints = [x for x in judgement.signs if not ignored(x)], run.checkpoints
     errors = [sign for sign in signs if sign.severity == "error"]

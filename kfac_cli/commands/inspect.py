@@ -5,7 +5,7 @@ from functools import partial
 
 from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.measuring import run_each
-from kfac_cli.commands.selection import Selection
+from kfac_cli.commands.selection import Selection, names_of
 from kfac_cli.commands.skipped import left_out
 from kfac_cli.commands.sources import FilePath, Source, Sources, passed_over
 from kfac_cli.core.survey import survey
@@ -41,6 +41,7 @@ def inspect(
     selection, jobs = Selection(select, exclude, raw, precision), {}
     with Sources(raw, config) as opened:
         snapshots, remarks = opened.many(sources)
+        listed = [names_of(problem) for s in snapshots for problem in s.problems]
         for s in snapshots:
             texts = [text.name for text in s.texts if selection.covers(text)]
             remarks += passed_over(s.source, texts, "not numbers")
@@ -49,9 +50,11 @@ def inspect(
             held = {
                 x.name: x for e in [*s.arrays, *s.beside] for x in (e, *e.forms * (not s.named))
             }
+            listed += map(names_of, held.values())
             for entry in sorted(held.values(), key=lambda entry: natural(entry.name)):
                 if selection.covers(entry):
                     jobs[entry] = Job(partial(survey, entry.array), entry.array.label)
+        selection.require_matches(listed, snapshots)
         remarks += left_out(
             snapshots, selection, {x for s in snapshots for x in (*s.arrays, *s.beside)}, ""
         )

@@ -21,13 +21,14 @@ from kfac_cli.errors import (
     WorkerError,
 )
 from kfac_cli.formats.address import resolve
+from kfac_cli.globs import Names, unmatched
 from kfac_cli.model.blocks import Entry
 from kfac_cli.model.recording import ARRAYS, REASONS, SKIPPED, VERSION, VERSION_KEY, Module
 from kfac_cli.model.result import Remark, Said, Skipped
 from kfac_cli.model.snapshot import Problem, Snapshot, readable
 from kfac_cli.progress import track
 from kfac_cli.spelling import as_keywords, option
-from kfac_cli.text import count, matches, natural, nearest, some
+from kfac_cli.text import count, natural, nearest, some
 from kfac_cli.workers import Workers
 
 T = TypeVar("T")
@@ -135,8 +136,7 @@ def open_recording(
 
     def chosen(name: str) -> bool:
         inside = group in ("", name) or name.startswith(f"{group}/")
-        wanted = not selection.select or matches(selection.select, [name])
-        return inside and wanted and not matches(selection.exclude, [name])
+        return inside and selection.globs.cover(Names([name]))
 
     recording, lost = Recording(whole, group), [*filter(chosen, left_out)]
     recording.remarks += [Skipped(address.path, name, str(left_out[name])) for name in lost]
@@ -144,6 +144,10 @@ def open_recording(
     if not any(map(chosen, modules)):
         why = " ".join(f"{name} was not recorded: {left_out[name]}" for name in lost[:3])
         raise NothingFoundError(_nothing(text, whole, modules, group, why))
+    for glob in unmatched(selection.select, [Names([name]) for name in (*modules, *left_out)]):
+        raise NothingFoundError(
+            f"no module of {text} matched {option('select', glob)}.{nearest(glob, modules)}"
+        )
     if lost:
         recording.remarks.append(Said("note", f"the recorder left out {some(lost, 3)}."))
     for name in filter(chosen, modules):

@@ -1,13 +1,13 @@
 """Which arrays, factors and layers a command works on."""
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kfac_cli.commands.sources import passed_over
 from kfac_cli.errors import NothingFoundError, SourceError
+from kfac_cli.globs import Globs, Names, unmatched
 from kfac_cli.limits import MAX_ARRAYS
 from kfac_cli.model.arrays import is_square
 from kfac_cli.model.blocks import Block, Entry, Part
@@ -15,9 +15,39 @@ from kfac_cli.model.result import Remark, Said, Skipped, troubled
 from kfac_cli.model.snapshot import Problem, Snapshot, Text
 from kfac_cli.model.store import Stray
 from kfac_cli.spelling import option
-from kfac_cli.text import dims, matches, natural, some
+from kfac_cli.text import dims, natural, some
 
 FACTOR, LAYER = "factor (a square matrix)", "layer (a pair <layer>/A and <layer>/G)"
+
+
+Item = Entry | Problem | Text | Stray | Block
+
+
+def names_of(item: Item, *aliases: str) -> Names:
+    """Return what a glob may call `item`, which also goes by `aliases`."""
+    own = [item.name, *aliases]
+    if not isinstance(item, Block) and item.alias:
+        own.append(item.alias)
+    owners = [item.layer] if isinstance(item, Entry | Block) else []
+    return Names(own, owners, unopened=isinstance(item, Problem) and item.container)
+
+
+def selectable(snapshots: Sequence[Snapshot], by_layer: bool) -> Iterator[Names]:
+    """Yield the names of every array. With `by_layer`, a factor also goes by its layer's name."""
+    for snapshot in snapshots:
+        yield from map(names_of, (*snapshot.others, *snapshot.beside))
+        yield from map(names_of, snapshot.problems)
+    for block in _joined(snapshots):
+        if by_layer and (block.is_layer or block.absent):
+            yield names_of(block, *block.absent)
+        yield from map(names_of, block.entries)
+        for member in () if _vast_stacks(block) else block.members():
+            aliases = [member.name] if by_layer and member.is_layer else []
+            yield from (names_of(entry, *aliases) for entry in member.covariances)
+
+
+def _vast_stacks(block: Block) -> list[Entry]:
+    return [entry for entry in block.covariances if entry.array.shape[:-2] > (MAX_ARRAYS,)]
 
 
 class Selection(NamedTuple):
@@ -27,18 +57,25 @@ class Selection(NamedTuple):
     precision: str | None = None
     config: Any = None  # for the layouts that it declares
 
-    def covers(self, item: Entry | Problem | Text | Stray | Block, *aliases: str) -> bool:
+    @property
+    def globs(self) -> Globs:
+        return Globs(self.select, self.exclude)
+
+    def covers(self, item: Item, *aliases: str) -> bool:
         """Is it selected by any of its names? So is a broken file that such an array may lie in."""
         if not (self.select or self.exclude):
             return True
-        names = item.name, getattr(item, "alias", "") or item.name, *aliases
-        layer = getattr(item, "layer", None)
-        chosen = not self.select or matches(self.select, names, layer)
-        if isinstance(item, Problem) and item.container and not chosen:
-            starts = [re.split(r"[*?[]", glob.lstrip("/"))[0] for glob in self.select]
-            inside = [f"{name}/" for name in names]
-            chosen = any(s.startswith(n) or n.startswith(s) for s in starts for n in inside)
-        return chosen and not matches(self.exclude, names, layer)
+        return self.globs.cover(names_of(item, *aliases))
+
+    def require_matches(self, held: Iterable[Names], snapshots: Sequence[Snapshot]) -> None:
+        """Raise NothingFoundError if a `select` glob chooses none of `held`.
+
+        Beside a glob that does match, a mistyped one would leave its layers unjudged in silence.
+        """
+        if not (self.select and snapshots):
+            return
+        if idle := unmatched(self.select, list(held)):
+            raise Selection(idle).nothing_matched(snapshots, "array")
 
     def nothing_matched(self, snapshots: Sequence[Snapshot], what: str) -> NothingFoundError:
         globs = [option(key, glob) for key in ("select", "exclude") for glob in getattr(self, key)]
@@ -81,13 +118,14 @@ class Found(NamedTuple):
 
 def find_factors(snapshots: Sequence[Snapshot], selection: Selection, by_layer: bool) -> Found:
     """The selected factors and layers. With `by_layer`, a glob may also match a layer's name."""
+    selection.require_matches(selectable(snapshots, by_layer), snapshots)
     found = Found([], [], [], [], {})
     for snapshot in snapshots:
         found.remarks.extend(
             Said("error", p.message) for p in _lost(snapshot) if selection.covers(p)
         )
     for block in _joined(snapshots):
-        if vast := [e for e in block.covariances if e.array.shape[:-2] > (MAX_ARRAYS,)]:
+        if vast := _vast_stacks(block):
             why = f"a stack of {dims(vast[0].array.shape)} is past the limit of {MAX_ARRAYS:,}."
             for e in filter(selection.covers, block.entries):
                 found.remarks.extend(

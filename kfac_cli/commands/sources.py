@@ -3,13 +3,13 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 from kfac_cli import layouts
-from kfac_cli.errors import InvalidParameterError, KfacError, SourceError
+from kfac_cli.errors import InvalidParameterError, KfacError, NothingFoundError, SourceError
 from kfac_cli.formats.address import resolve
 from kfac_cli.formats.opening import open_store
 from kfac_cli.model.result import Recognised, Remark, Said, Skipped
@@ -81,7 +81,19 @@ class Sources(ExitStack):
             for address in chain(*attempt(resolve, os.fspath(source))):
                 snapshots += [] if address.text in seen else attempt(self.at, address)
                 seen.add(address.text)
+        self.enter_context(_naming([x for x in failures if isinstance(x, KfacError)]))
         return snapshots, [*failures, *described(snapshots)]
+
+
+@contextmanager
+def _naming(failures: Sequence[KfacError]) -> Iterator[None]:
+    """If nothing is found, name the sources that did not open: it may have been in those."""
+    try:
+        yield
+    except NothingFoundError as error:
+        if not failures:
+            raise
+        raise SourceError(" ".join(x.text for x in (*failures, error))) from error
 
 
 def _names(given: Any) -> list[str] | None:

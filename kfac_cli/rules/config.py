@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 from kfac_cli.choices import Curvature, DampingMode, FloatType, Format, choose, optional
 from kfac_cli.core.spectra.relative import either
 from kfac_cli.errors import InvalidParameterError, require_range
+from kfac_cli.globs import Names, selects
 from kfac_cli.layouts.declared import LAYER, Declared
+from kfac_cli.model.result import Remark, Said
 from kfac_cli.rules import HISTORY_RULES, RULES
 from kfac_cli.rules.settings import Settings
 from kfac_cli.spelling import as_flags, option
-from kfac_cli.text import matches, nearest, some
+from kfac_cli.text import nearest, some
 
 # Each key with what it must hold. Those of PER_ARRAY may also stand in an override.
 NUMBER, TEXT, TEXTS, SWITCH = "a number", "a string", "a list of strings", "true or false"
@@ -61,12 +63,19 @@ class Config(NamedTuple):
         """For what goes by any of `names`. A later override beats an earlier, and flags win."""
         settings = self.base
         for globs, override in self.overrides:
-            if matches(globs, names, layer):
+            if any(selects(glob, Names(names, [layer])) for glob in globs):
                 settings = settings.under(override)
         return settings.under(self.flags)
 
-    def unused(self, names: Sequence[str]) -> list[str]:
-        return [glob for globs, _ in self.overrides for glob in globs if not matches([glob], names)]
+    @property
+    def override_globs(self) -> list[str]:
+        return [glob for globs, _ in self.overrides for glob in globs]
+
+    def warn_of_overrides(self, idle: Sequence[str]) -> list[Remark]:
+        """Name the overrides whose globs are `idle`. One config may serve several dumps."""
+        if not idle:
+            return []
+        return [Said("warning", f"{self.path}: no array matches the override for {some(idle)}.")]
 
     def selection(
         self, select: Sequence[str], exclude: Sequence[str], raw: bool

@@ -15,9 +15,10 @@ from kfac_cli.core.precision import HALF
 from kfac_cli.core.samples.factors import require_grad_scale
 from kfac_cli.errors import InvalidParameterError, NothingFoundError
 from kfac_cli.formats.hdf5.recording import RecordingFile
+from kfac_cli.globs import Globs, Names, selects, unmatched
 from kfac_cli.model.arrays import Array, Shape
 from kfac_cli.model.recording import AXES
-from kfac_cli.text import matches, nearest, some
+from kfac_cli.text import nearest, some
 from kfac_cli.torch.axes import Pass, arrange
 from kfac_cli.torch.modules import Unrecordable, base, describe, has_own_forward, own
 
@@ -88,15 +89,14 @@ class Recorder:
                 owners[parameter].append(name)
             if isinstance(module, BLOCKS) and not module.self_attn.batch_first:
                 inside |= {module.linear1, module.linear2}
-        for glob in (*select, *turned):
-            if not any(matches([glob], [name]) for name in named):
-                raise NothingFoundError(f"no module matches {glob!r}.{nearest(glob, named)}")
+        for glob in unmatched((*select, *turned), [Names([name]) for name in named]):
+            raise NothingFoundError(f"no module matches {glob!r}.{nearest(glob, named)}")
         for name, module in named.items():
-            if (select and not matches(select, [name])) or matches(exclude, [name]):
+            if not Globs(select, exclude).cover(Names([name])):
                 continue
             if base(module):
                 tied = {x: None for p in own(module).values() for x in owners[p] if x != name}
-                first = module in inside or matches(turned, [name])
+                first = module in inside or any(selects(glob, Names([name])) for glob in turned)
                 self._layers.append(Layer(name, module, first, [*tied]))
             elif own(module):
                 self.skipped[name] = f"{type(module).__name__} is not a type that kfac records."

@@ -1,7 +1,7 @@
 """Each layer's track through a run. Only the last checkpoints' sketches are held meanwhile."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,6 +32,7 @@ class State(NamedTuple):
     upkeep: Upkeep = Upkeep()
     settings: Mapping[str, float] = {}
     listed: bool = True  # it has curvature, and so a row
+    arrays: Sequence[str] = ()  # the names of its weight, factors and derived arrays
 
 
 class Reading(NamedTuple):
@@ -80,6 +81,7 @@ class Track:
     layer: str | None
     matrix: bool
     listed: bool
+    arrays: Sequence[str]
     points: list[Point] = field(default_factory=list)
 
     @property
@@ -117,7 +119,7 @@ class Run:
         before = self.recent[-1] if self.recent else {}
         for key, state in states.items():
             track = self.tracks.setdefault(
-                key, Track(state.name, state.layer, state.matrix, state.listed)
+                key, Track(state.name, state.layer, state.matrix, state.listed, state.arrays)
             )
             track.points.append(_point(len(self.checkpoints), step, state, before.get(key)))
         checkpoint = Checkpoint(source, step, reading.libraries, reading.bad)
