@@ -32,7 +32,10 @@ RelativeDamping = Annotated[
 ]
 Kind = Annotated[
     Curvature | None,
-    Option(help="A layer's eigenvalues: those of G (x) A, or EK-FAC's corrected ones."),
+    Option(
+        help="A layer's eigenvalues: those of G (x) A, or EK-FAC's corrected ones. "
+        "[default: what the dump's library applies]"
+    ),
 ]
 ConfigFile = Annotated[
     str | None, Option(metavar="FILE", help="A TOML file with a [tool.kfac] table.")

@@ -6,7 +6,7 @@ from functools import partial
 
 from kfac_cli.choices import Curvature, DampingMode
 from kfac_cli.commands.check_cases import place
-from kfac_cli.commands.curvature import SPLIT, is_corrected, require_compatible, scale_problem
+from kfac_cli.commands.curvature import is_corrected, require_compatible, scale_problem
 from kfac_cli.commands.measuring import run_each
 from kfac_cli.commands.selection import Found, Selection
 from kfac_cli.core.derived.examine import Arrays, Recipe, examine_corrected, examine_part
@@ -35,8 +35,7 @@ def under_ekfac(found: Found, config: Config, curvature: Curvature | None) -> di
         if entry is block.corrected:
             settings = _settings(config, block, *block.entries)
             require_compatible(curvature, settings.damping_mode)
-            if is_corrected(block, curvature, prefer_applied=settings.damping_mode not in SPLIT):
-                require_compatible(Curvature.EKFAC, settings.damping_mode)
+            if is_corrected(block, curvature, settings.damping_mode):
                 recorded = Settings(block.library.damping if block.library else None)
                 chosen[entry] = recorded.under(settings)._replace(damping_mode=DampingMode.EXACT)
     return chosen

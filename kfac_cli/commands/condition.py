@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kfac_cli.choices import Curvature, DampingMode, optional
-from kfac_cli.commands.curvature import require_compatible
+from kfac_cli.commands.curvature import require_compatible, require_layers
 from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.measuring import (
     layer_heading,
     measure_layers,
+    measuring,
     run_each,
     subjects,
 )
@@ -17,8 +18,9 @@ from kfac_cli.commands.selection import (
 )
 from kfac_cli.commands.sources import FilePath, Names, Source, Sources
 from kfac_cli.core.precision import coarsest
-from kfac_cli.core.spectra.measurements import Conditioning, Status
+from kfac_cli.core.spectra.measurements import Conditioning, Measurements, Status
 from kfac_cli.core.spectra.relative import as_parameters, either, worded
+from kfac_cli.model.blocks import Entry
 from kfac_cli.model.result import Column, Finding, Result, Row, Said
 from kfac_cli.spelling import option
 from kfac_cli.text import count, some
@@ -59,26 +61,31 @@ def condition(
     mode, workers = optional(DampingMode, "damping_mode", damping_mode), Workers(jobs, scheduler)
     kind, damping = optional(Curvature, "curvature", curvature), either(damping, relative_damping)
     require_compatible(kind, mode)
+    require_layers(kind, mode, layers)
     selection, shift, rows = Selection(select, exclude, raw, precision), damping or 0.0, []
     parameters: Row = {**as_parameters(damping), "max_condition": max_condition, "layers": layers}
     parameters["precision"] = precision
     with Sources(raw, config, names) as opened:
         snapshots, remarks = opened.many(sources)
-        todo = subjects(snapshots, selection, layers, kind, damping)
+        todo = subjects(snapshots, selection, layers, kind, mode, damping)
         measured, errors = measure_layers(todo.found, damping, mode, workers, precision=precision)
         each, more = run_each(todo.jobs(shift, precision), workers)
-    remarks += todo.remarks + more
-    for pair, layer, used in measured:
-        size = layer.a.profile.size * layer.g.profile.size
-        dtype = coarsest(side.profile.dtype for side in layer)
-        damped = layer.damped(layer.shifts(shift, used))
-        rows.append(_row(pair.a.entry.source, pair.name, pair.a.block.layer, size, dtype, damped))
-    for entry, x in each.items():
-        rows.append(
-            _row(
-                entry.source, *todo.singles[entry], x.profile.size, x.profile.dtype, x.damped(shift)
-            )
-        )
+        remarks += todo.remarks + more
+        for pair, layer, used in measured:
+            size = layer.a.profile.size * layer.g.profile.size
+            dtype = coarsest(side.profile.dtype for side in layer)
+            damped = layer.damped(layer.shifts(shift, used))
+            source = pair.a.entry.source
+            rows.append(_row(source, pair.name, pair.a.block.layer, size, dtype, damped))
+        for entry, x in each.items():
+            rows.append(_row_of_one(entry, *todo.singles[entry], x, shift))
+        gated = rows
+        if max_condition is not None and not _findings(rows, max_condition):
+            # A factor with no partner has no row among layers, and must not slip past the gate.
+            jobs = {x: measuring(x, shift, precision=precision) for x in todo.unpaired}
+            unpaired, more = run_each(jobs, workers)
+            gated = rows + [_row_of_one(e, e.name, e.layer, x, shift) for e, x in unpaired.items()]
+            remarks += more
     if layers:
         stated, heading = layer_heading(todo, damping, mode)
         parameters |= stated
@@ -90,14 +97,20 @@ def condition(
     else:
         matrix = f"M + {worded(damping)} I" if damping else "M"
         heading = [f"condition = largest / smallest singular value of {matrix}"]
-        if mode:
-            note = f"{option('damping_mode')} applies to {option('layers', True)}."
-            errors.append(Said("note", f"{note} Each factor gets M + L I."))
         if skew := [entry.name for entry, x in each.items() if x.singular_values is not None]:
             note = f"not symmetric, so judged by singular values: {some(skew, 3)}."
             errors.append(Said("note", note))
     result = Result("condition", COLUMNS, parameters, rows, remarks + errors, heading)
-    return (result if max_condition is None else _gated(result, max_condition)).delivered()
+    if max_condition is not None:
+        result = _gated(result, gated, max_condition)
+    return result.delivered()
+
+
+def _row_of_one(
+    entry: Entry, name: str, layer: str | None, measured: Measurements, damping: float
+) -> Row:
+    profile = measured.profile
+    return _row(entry.source, name, layer, profile.size, profile.dtype, measured.damped(damping))
 
 
 def _row(
@@ -116,9 +129,9 @@ def _row(
     }
 
 
-def _gated(result: Result, limit: float) -> Result:
+def _findings(rows: list[Row], limit: float) -> list[Finding]:
     findings = []
-    for row in result.rows:
+    for row in rows:
         if row["status"] in (Status.NON_FINITE, Status.INDEFINITE):
             rule, evidence = str(row["status"]), f"it is {row['status']}"
         elif not row["condition"] <= limit:
@@ -127,9 +140,17 @@ def _gated(result: Result, limit: float) -> Result:
             continue
         key, advice = (row["source"], row["name"]), "`kfac check` gives the likely cause."
         findings.append(Finding(rule, "error", *key, evidence, advice, (key,), layer=row["layer"]))
-    gate, rows = option("max_condition", limit), len(result.rows)
+    return findings
+
+
+def _gated(result: Result, rows: list[Row], limit: float) -> Result:
+    """Return `result` with the verdict on `rows`: its own, and any for factors with no partner."""
+    findings = _findings(rows, limit)
+    gate = option("max_condition", limit)
+    closing = []
     if findings:
-        closing = [f"{gate} fails for {len(findings)} of {rows}: {some(f.name for f in findings)}."]
-    else:
-        closing = [] if result.errors else [f"{gate} holds for {count(rows, 'row')}."]
+        names = some(finding.name for finding in findings)
+        closing.append(f"{gate} fails for {len(findings)} of {len(rows)}: {names}.")
+    elif not result.errors:
+        closing.append(f"{gate} holds for {count(len(result.rows), 'row')}.")
     return replace(result, findings=findings, closing=closing, gate_failed=bool(findings))

@@ -14,13 +14,14 @@ from kfac_cli.text import natural, some
 
 FORMULA = "lam + L, with lam the corrected eigenvalues"
 SPLIT = DampingMode.FACTOR, DampingMode.PI
+WITHOUT_MODE = f"Leaving out {option('damping_mode')}"
 
 
 def require_compatible(curvature: Curvature | None, mode: DampingMode | None) -> None:
     if curvature is Curvature.EKFAC and mode in SPLIT:
         raise InvalidParameterError(
-            f"{option('curvature', 'ekfac')} adds the damping to each eigenvalue, so it cannot go "
-            f"with {option('damping_mode', str(mode))}."
+            f"EK-FAC ({option('curvature', 'ekfac')}) adds the damping to each eigenvalue, so it "
+            f"cannot go with {option('damping_mode', str(mode))}."
         )
 
 
@@ -29,11 +30,40 @@ def is_applied(block: Block) -> bool:
     return bool(block.corrected and block.library and block.is_layer and not block.upkeep.lags)
 
 
-def is_corrected(block: Block, curvature: Curvature | None, prefer_applied: bool = False) -> bool:
-    """Is `block` to go by its corrected eigenvalues? By default, only if it has no others."""
-    if not block.corrected or curvature is not None:
-        return bool(block.corrected) and curvature is Curvature.EKFAC
-    return (block.is_layer and not block.sides) or (prefer_applied and is_applied(block))
+def require_layers(curvature: Curvature | None, mode: DampingMode | None, layers: bool) -> None:
+    """Refuse what only a whole layer has, in a report on single factors."""
+    if layers:
+        return
+    if curvature is Curvature.EKFAC:
+        given = option("curvature", str(curvature))
+    elif mode in (DampingMode.PI, DampingMode.EXACT):
+        given = option("damping_mode", str(mode))
+    else:
+        return
+    raise InvalidParameterError(
+        f"{given} applies to a whole layer, and not to its factors one by one. "
+        f"Add {option('layers', True)}."
+    )
+
+
+def is_corrected(block: Block, curvature: Curvature | None, mode: DampingMode | None) -> bool:
+    """Does `block` go by its corrected eigenvalues, and not by those of G (x) A?
+
+    With no `curvature` given, it does if it has no covariances, or if its library applies them
+    and `mode` does not share the damping between two factors. A `mode` that cannot go with the
+    answer is an error.
+    """
+    if not block.corrected:
+        return False
+    if curvature is not None:
+        corrected = curvature is Curvature.EKFAC
+    elif block.is_layer and not block.sides:
+        corrected = True
+    else:
+        corrected = is_applied(block) and mode not in SPLIT
+    if corrected:
+        require_compatible(Curvature.EKFAC, mode)
+    return corrected
 
 
 def scale_problem(block: Block, damping: float | None) -> str:
@@ -46,11 +76,12 @@ def scale_problem(block: Block, damping: float | None) -> str:
 
 
 def corrected_layers(
-    found: Found, curvature: Curvature | None, damping: float | None
+    found: Found, curvature: Curvature | None, mode: DampingMode | None, damping: float | None
 ) -> tuple[Found, dict[Entry, Block], list[Remark]]:
     """`found` less the layers that go by corrected eigenvalues, and those by their array."""
     held = {e: b for e, b in found.derived.items() if e is b.corrected}
-    chosen = {e: b for e, b in held.items() if is_corrected(b, curvature)}
+    chosen = {e: b for e, b in held.items() if is_corrected(b, curvature, mode)}
+    kronecker = [pair for pair in found.layers if pair.a.block.corrected not in chosen]
     remarks = list(unavailable(found, curvature))
     for entry, block in list(chosen.items()):
         if problem := scale_problem(block, damping):
@@ -66,7 +97,7 @@ def corrected_layers(
                 "optimiser's second moments.",
             )
         )
-    found = found._replace(layers=[]) if curvature is Curvature.EKFAC else found
+    found = found._replace(layers=[] if curvature is Curvature.EKFAC else kronecker)
     return found, dict(sorted(chosen.items(), key=lambda x: natural(x[1].name))), remarks
 
 
@@ -86,13 +117,14 @@ def unavailable(found: Found, curvature: Curvature | None) -> Iterator[Remark]:
         )
 
 
-def other_curvature(blocks: Sequence[Block]) -> list[Remark]:
+def other_curvature(blocks: Sequence[Block], remedy: str = WITHOUT_MODE) -> list[Remark]:
+    """Say which libraries apply something other than the factors of `blocks`."""
     libraries = {block.library.name for block in blocks if block.library and is_applied(block)}
     return [
         Said(
             "note",
             f"{name} would apply its corrected eigenvalues (EK-FAC), and not these. "
-            f"{option('curvature', 'ekfac')} gives them, for each layer.",
+            f"{remedy} gives them.",
         )
         for name in sorted(libraries)
     ]

@@ -109,6 +109,7 @@ class Subjects(NamedTuple):
     singles: dict[Entry, tuple[str, str | None]]  # the name and the layer of each
     corrected: bool  # are the singles layers, which go by their corrected eigenvalues?
     remarks: list[Remark]
+    unpaired: list[Entry]  # factors of a layer that have no row, because they have no partner
 
     def jobs(
         self, damping: float, precision: str | None, complete: bool = False
@@ -128,22 +129,27 @@ def subjects(
     selection: Selection,
     layers: bool,
     curvature: Curvature | None,
+    mode: DampingMode | None,
     damping: float | None,
 ) -> Subjects:
     found = require_factors(snapshots, selection, layers)
     remarks = found.remarks + on_relative(snapshots, damping)
     if layers:
-        found, chosen, said = corrected_layers(found, curvature, damping)
+        found, chosen, said = corrected_layers(found, curvature, mode, damping)
         singles = {entry: (block.name, block.layer) for entry, block in chosen.items()}
     else:
         singles = {f.entry: (f.entry.name, f.block.layer) for f in found.factors}
-        found, said = found._replace(layers=[]), other_curvature([f.block for f in found.factors])
-        if curvature:
-            said = [Said("note", f"{option('curvature')} applies to {option('layers', True)}.")]
+        found = found._replace(layers=[])
+        blocks = [] if curvature else [factor.block for factor in found.factors]
+        said = other_curvature(blocks, option("layers", True))
     used = {*singles, *(f.entry for pair in found.layers for f in (pair.a, pair.g))}
-    return Subjects(
-        found, singles, layers, remarks + said + not_measured(snapshots, selection, found, used)
-    )
+    remarks += said + not_measured(snapshots, selection, found, used)
+    unpaired = [
+        entry
+        for entry, block, _ in found.factors
+        if block.is_layer and entry not in used and block.corrected not in used
+    ]
+    return Subjects(found, singles, layers, remarks, unpaired)
 
 
 class MeasuredLayer(NamedTuple):

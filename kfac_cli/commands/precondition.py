@@ -56,7 +56,8 @@ def precondition(
             described(snapshots) + on_relative(snapshots, damping),
         )
         layer = _given(*snapshots[1:]) if texts[2:] else only_layer(snapshots[1])
-        writer, corrected = Writer(output, ["result"], snapshots), is_corrected(layer, curvature)
+        writer = Writer(output, ["result"], snapshots)
+        corrected = is_corrected(layer, curvature, mode)
         arrays = (
             gradient,
             *_operands(
@@ -64,7 +65,6 @@ def precondition(
             ),
         )
         if corrected:
-            require_compatible(Curvature.EKFAC, mode)
             mode, heading = (
                 DampingMode.EXACT,
                 [f"QG ((QG^T grad QA) / (lam + L)) QA^T, L = {worded(damping)}"],

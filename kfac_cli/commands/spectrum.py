@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kfac_cli.choices import Curvature, DampingMode, optional
-from kfac_cli.commands.curvature import require_compatible
+from kfac_cli.commands.curvature import require_compatible, require_layers
 from kfac_cli.commands.keywords import checked_keywords
 from kfac_cli.commands.measuring import (
     Subjects,
@@ -88,6 +88,7 @@ def spectrum(
     mode, workers = optional(DampingMode, "damping_mode", damping_mode), Workers(jobs, scheduler)
     kind, damping = optional(Curvature, "curvature", curvature), either(damping, relative_damping)
     require_compatible(kind, mode)
+    require_layers(kind, mode, layers)
     parameters: Row = {**as_parameters(damping), "layers": layers, "precision": precision}
     heading = [
         f"eigenvalues of {'each layer' if layers else 'M'}; rank counts those above the noise floor"
@@ -99,7 +100,7 @@ def spectrum(
     with Sources(raw, config, names) as opened:
         snapshots, remarks = opened.many(sources)
         selection = Selection(select, exclude, raw, precision)
-        todo = subjects(snapshots, selection, layers, kind, damping)
+        todo = subjects(snapshots, selection, layers, kind, mode, damping)
         keys = [(pair.a.entry.source, pair.name) for pair in todo.found.layers]
         keys += [(entry.source, name) for entry, (name, _) in todo.singles.items()]
         # Sources that use the same name are told apart by their place on the command line.

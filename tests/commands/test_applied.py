@@ -7,6 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import kfac_cli as k
 from tests.support import DATA, dense_layer, gram, load_h5, noise, relative, save_h5, with_spectrum
@@ -20,17 +21,59 @@ def conditions(result):
     return list({row["layer"]: row["condition"] for row in result.rows}.values())
 
 
-def test_check_judges_what_is_applied_and_condition_says_so():
-    for command, options, expected in (
-        (k.check, {}, EKFAC),
-        (k.check, {"curvature": "kfac"}, KFAC),
-        (k.condition, {"layers": True}, KFAC),
-        (k.condition, {"layers": True, "curvature": "ekfac"}, EKFAC),
-    ):
-        result = command(HEALTHY, damping=1e-3, max_condition=200, **options)
+@pytest.mark.parametrize(
+    ("options", "expected"), [({}, EKFAC), ({"curvature": "kfac"}, KFAC)], ids=["default", "kfac"]
+)
+def test_every_gate_judges_what_is_applied(options, expected):
+    options |= {"damping": 1e-3, "max_condition": 200}
+    for result in (k.check(HEALTHY, **options), k.condition(HEALTHY, layers=True, **options)):
         assert conditions(result) == pytest.approx(expected, rel=1e-3)
         assert result.passed == (expected is KFAC)
-    assert "corrected" in k.condition(HEALTHY, layers=True).said("note")[0]
+
+
+@pytest.mark.parametrize("mode", ["factor", "pi"])
+def test_a_damping_that_is_shared_out_asks_for_the_two_factors(mode):
+    options = {"damping": 1e-3, "damping_mode": mode, "layers": True}
+    assert k.condition(HEALTHY, **options).rows == (
+        k.condition(HEALTHY, curvature="kfac", **options).rows
+    )
+
+
+def test_spectrum_and_precondition_take_what_is_applied(kfac):
+    assert kfac("spectrum --layers --json", HEALTHY).json["parameters"]["curvature"] == "ekfac"
+    name = k.condition(HEALTHY, layers=True).rows[0]["name"]
+    qa, qg, sums, count = (
+        load_file(HEALTHY / f"{file}.safetensors")[name].astype(float)
+        for file in (
+            "activation_eigenvectors",
+            "gradient_eigenvectors",
+            "lambda_matrix",
+            "num_lambda_processed",
+        )
+    )
+    np.save("grad.npy", grad := noise(*sums.shape))
+    assert kfac("precondition --damping 1e-3 -o out.npy grad.npy", f"{HEALTHY}:{name}").code == 0
+    expected = qg @ ((qg.T @ grad @ qa) / (sums / count + 1e-3)) @ qa.T
+    assert relative(np.load("out.npy"), expected) < 1e-10
+
+
+@pytest.mark.parametrize("command", ["condition --max-condition 1e9", "spectrum"])
+@pytest.mark.parametrize("flag", ["--damping-mode exact", "--damping-mode pi", "--curvature ekfac"])
+def test_what_only_a_layer_has_is_never_dropped(kfac, command, flag):
+    assert kfac(f"{command} --damping 1e-3 {flag}", HEALTHY).refused(flag, "--layers")
+    assert kfac(f"{command} --damping 1e-3 {flag} --layers", HEALTHY).code == 0
+
+
+def test_a_mode_that_corrected_eigenvalues_cannot_have_is_never_dropped(kfac):
+    line = "condition --layers --damping 1e-3 --damping-mode pi"
+    assert kfac(line, DATA / "curvlinops/ekfac.pt").refused("cannot go")
+
+
+@pytest.mark.parametrize("lone", [np.diag([1.0, np.nan]), np.diag([1.0, 1e-6])])
+def test_a_factor_with_no_partner_does_not_slip_past_the_gate_on_layers(kfac, lone):
+    save_h5("f.h5", {"fc/A": np.eye(2), "fc/G": np.eye(2), "head/A": lone})
+    result = kfac("condition f.h5 --layers --max-condition 100 --json")
+    assert (result.code, [name for _, name in result.findings]) == (1, ["head/A"])
 
 
 def test_a_curvature_that_is_not_there_is_trouble(kfac):
