@@ -82,8 +82,8 @@ def condition(
         gated = rows
         if max_condition is not None and not _findings(rows, max_condition):
             # A factor with no partner has no row among layers, and must not slip past the gate.
-            jobs = {x: measuring(x, shift, precision=precision) for x in todo.unpaired}
-            unpaired, more = run_each(jobs, workers)
+            work = {x: measuring(x, shift, precision=precision) for x in todo.unpaired}
+            unpaired, more = run_each(work, workers)
             gated = rows + [_row_of_one(e, e.name, e.layer, x, shift) for e, x in unpaired.items()]
             remarks += more
     if layers:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from kfac_cli.layouts.hessians import misnamed_factors
 from kfac_cli.model.arrays import is_square
 from kfac_cli.model.blocks import Block, Entry, Nature, Part, Side
 from kfac_cli.model.snapshot import Snapshot
@@ -55,6 +56,7 @@ def _blocks(snapshot: Snapshot, scope: str) -> Iterator[Block]:
     mixed = any(entry.array.ndim and not is_square(entry.array.shape) for entry in snapshot.others)
     groups = defaultdict[tuple[str, str], dict[str, Entry]](dict)
     derived = defaultdict[tuple[str, str], dict[tuple[str, str], Entry]](dict)
+    misnamed = set() if alone else misnamed_factors(snapshot)
     for entry in snapshot.others:
         square, vector = is_square(entry.array.shape), entry.array.ndim == 1 and entry.array.size
         if (named := DERIVED.fullmatch(entry.name)) and _fits(named["role"], entry):
@@ -62,6 +64,8 @@ def _blocks(snapshot: Snapshot, scope: str) -> Iterator[Block]:
             derived[named["layer"] or "", named["mark"] or "/"][place] = entry
         elif (square or vector) and (named := (ROLE if square else DIAGONAL).fullmatch(entry.name)):
             groups[named["layer"] or "", named["mark"] or "/"][named["role"]] = entry
+        elif entry in misnamed and not entry.layer:
+            yield Block(entry.name, (Part(entry),))
         elif (square and (alone or not _is_parameter(entry))) or (
             snapshot.named and entry.array.ndim == 2 and entry.array.size
         ):

@@ -18,7 +18,7 @@ GATE = "--damping 1e-3 --max-condition 1e4"
 # The answers that were wrong, which docs/upgrading.md explains, with their exit codes now.
 CORRECTED = {
     f"condition curvlinops/ekfac.pt --layers {GATE}": 1,
-    f"condition kronfluence/factors_onebatch --layers {GATE}": 0,
+    f"condition kronfluence/factors_onebatch --layers {GATE}": 1,
     f"condition kronfluence/factors_bf16 --layers {GATE}": 1,
     "check curvlinops/ekfac.pt": 0,
     "check sample_data/patches.npy --strict": 2,
