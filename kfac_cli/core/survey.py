@@ -68,8 +68,8 @@ class BadValues:
 
 def bad_values(array: LazyArray) -> BadValues:
     bad = BadValues()
-    for box in boxes(array):
-        bad.add(array.read(box), box)
+    for box, block in array.scan(boxes(array)):
+        bad.add(block, box)
     return bad
 
 
@@ -115,9 +115,8 @@ def survey(array: LazyArray) -> Survey:
     low, high, trace, skew = np.inf, -np.inf, 0.0, 0.0
     rows = _ZeroRows(array) if array.ndim == 2 or square else None
 
-    def take(box: Box) -> Array:
+    def take(box: Box, block: Array) -> Array:
         nonlocal low, high
-        block = array.read(box)
         norm = frobenius(block)
         if not math.isfinite(norm):
             facts.bad.add(block, box)
@@ -127,11 +126,12 @@ def survey(array: LazyArray) -> Survey:
             rows.add(block, box)
         return block
 
-    for box in _upper_tiles(array.shape) if square else boxes(array):
-        block = take(box)
+    for box, block in array.scan(_upper_tiles(array.shape) if square else boxes(array)):
+        take(box, block)
         if square:
             diagonal = box[-1] == box[-2]
-            mirror = block if diagonal else take((*box[:-2], box[-1], box[-2]))
+            mirrored = *box[:-2], box[-1], box[-2]
+            mirror = block if diagonal else take(mirrored, array.read(mirrored))
             gap = skew_norm(block, mirror)
             skew = math.hypot(skew, gap, 0 if diagonal else gap)
             if diagonal:

@@ -113,7 +113,7 @@ def snapshot(store: Store, reading: Reading) -> Snapshot:
         elif isinstance(content, NotNumbers):
             texts.append(Text(name, node.label, content, (path,), node in near))
         else:
-            content.label = node.label
+            content.name_as(node.label)
             (beside if node in near else others).append(as_stored(path, name))
     whole = Snapshot(
         store.address,

@@ -61,7 +61,7 @@ class Claim:
             name += "~2"
         self.taken.add(name)
         if isinstance(content, LazyArray):
-            content.label = label
+            content.name_as(label)
             return Entry(self.source, name, content, tuple(stored))
         self.problems.append(Problem(name, label, content.reason, tuple(stored)))
         return None

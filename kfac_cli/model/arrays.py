@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ Box = tuple[slice, ...]
 
 # Entries in a block. Smaller ones lose more to the interpreter than they gain from the cache.
 BLOCK = 2**19
+UNNAMED = "the array"
 
 
 class LazyArray(ABC):
@@ -24,7 +25,7 @@ class LazyArray(ABC):
     Instances are small and can be pickled, so that a worker can read the same data.
     """
 
-    label = "the array"  # how messages name it
+    label = UNNAMED  # how messages name it
     unit = 1.0  # what the stored values were multiplied by
     row_major = True  # are blocks along the first axis the cheap ones to read?
     concurrent = True  # do several threads read faster than one?
@@ -40,6 +41,10 @@ class LazyArray(ABC):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def name_as(self, label: str) -> None:
+        """Set how messages name it."""
+        self.label = label
 
     def read(self, box: Box = ()) -> Array:
         """The values in `box`, which may leave out trailing axes. Callers must not change them.
@@ -57,11 +62,20 @@ class LazyArray(ABC):
     def _read(self, box: Box) -> Array:
         """As `read`, given an explicit start and stop on every axis."""
 
+    def scan(self, cuts: Iterable[Box]) -> Iterator[tuple[Box, Array]]:
+        """Yield each box with its values. The boxes have a start and a stop on every axis.
+
+        Where a format has a checksum, this tests it in the same pass, and raises at the end. So
+        a caller must take every box before it trusts any.
+        """
+        for box in cuts:
+            yield box, self._read(box)
+
     def load(self) -> Floats:
         """A fresh float64 copy of the whole array, with no second copy on the way."""
         values = np.empty(self.shape)
-        for box in boxes(self):
-            values[box] = self.read(box)
+        for box, block in self.scan(boxes(self)):
+            values[box] = block
         return values
 
 

@@ -95,6 +95,7 @@ class Node:
         """Its value if that is one finite number, whether plain or in an array."""
         value = self.value
         if isinstance(self.content, LazyArray) and self.content.size == 1:
+            self.content.name_as(self.label)  # so that a damaged one is named
             value = self.content.read().item()
         return float(value) if isinstance(value, int | float) and abs(value) < math.inf else None
 

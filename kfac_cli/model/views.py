@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kfac_cli.model.arrays import Array, Box, LazyArray, Shape, extent, relative
+from kfac_cli.model.arrays import UNNAMED, Array, Box, LazyArray, Shape, extent, relative
 
 # Rows of a triangle that are read with one call.
 ROWS = 64
@@ -17,6 +17,18 @@ class View(LazyArray):
         super().__init__(shape, base.dtype)
         self.base, self.label, self.unit = base, base.label, base.unit
         self.row_major, self.concurrent = base.row_major, base.concurrent
+
+    @property
+    def bases(self) -> list[LazyArray]:
+        """The arrays that it reads."""
+        return [self.base]
+
+    def name_as(self, label: str) -> None:
+        """A failed read is reported by the array that it happens in, so name those too."""
+        super().name_as(label)
+        for base in self.bases:
+            if base.label == UNNAMED:
+                base.name_as(label)
 
 
 class Corner(View):
@@ -72,6 +84,10 @@ class Mosaic(View):
     def __init__(self, shape: Sequence[int], pieces: list[tuple[Shape, LazyArray]]) -> None:
         super().__init__(pieces[0][1], shape)
         self.pieces = pieces
+
+    @property
+    def bases(self) -> list[LazyArray]:
+        return [piece for _, piece in self.pieces]
 
     def _read(self, box: Box) -> Array:
         values, origin = None, [s.start for s in box]

@@ -48,8 +48,8 @@ def gist(array: LazyArray, sketched: bool = False, factor: bool = False) -> Gist
     norm, digest, bad, start = 0.0, 0, BadValues(), 0
     sketch, diagonal = np.zeros(min(stored.size, SKETCH)), np.empty(len(places))
     in_order = sketched or factor or stored.row_major
-    for turn, box in enumerate(row_boxes(stored.shape, CHUNK) if in_order else boxes(stored)):
-        block = stored.read(box)
+    cuts = row_boxes(stored.shape, CHUNK) if in_order else boxes(stored)
+    for turn, (box, block) in enumerate(stored.scan(cuts)):
         flat = block.ravel(order="C" if in_order else "K")
         flat = flat if flat.dtype in (np.float32, np.float64) else flat.astype(np.float64)
         squares = _squares(flat)

@@ -8,11 +8,13 @@ import tempfile
 import weakref
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import IO, NamedTuple
+from typing import IO, Any
 
 from kfac_cli.errors import SourceError
+from kfac_cli.formats.binary.checksum import NOT_RECORDED, Checksum, mismatch
 from kfac_cli.formats.binary.files import File, truncated
 from kfac_cli.limits import require_count
 from kfac_cli.model.store import Handles
@@ -21,8 +23,9 @@ MAGICS = b"PK\x03\x04", b"PK\x05\x06"
 CHUNK = 2**20
 
 
-class ZipMember(NamedTuple):
-    """`checked` says whether a stored member's checksum is tested before it is first used."""
+@dataclass(eq=False)
+class ZipMember:
+    """`header` is where its entry starts in the file, and `packed` is its size there."""
 
     handles: Handles
     file: File
@@ -32,7 +35,23 @@ class ZipMember(NamedTuple):
     packed: int
     size: int
     crc: int
-    checked: bool = True
+
+    def __post_init__(self) -> None:
+        # A compressed member's is tested as it is unpacked.
+        stored = self.method == zipfile.ZIP_STORED
+        self.checksum = Checksum(self.crc if stored else NOT_RECORDED, self.size)
+        self.sent = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Test the checksum here if the member goes to several workers, or each would read all."""
+        if self.sent:
+            # The outcome travels with the member, and the worker reports it with the array's name.
+            with suppress(SourceError, OSError):
+                if running := self.checksum.start():
+                    with self.open() as (descriptor, start):
+                        running.finish(descriptor, start)
+        self.sent = True
+        return vars(self)
 
     @contextmanager
     def open(self) -> Iterator[tuple[int, int]]:
@@ -40,8 +59,6 @@ class ZipMember(NamedTuple):
             spool = self.handles.get(_Spool, self, keep=8)
             yield spool.descriptor, 0
             return
-        if self.checked:
-            self.handles.get(_verify, self)
         with self.file.open() as (descriptor, _):
             yield descriptor, self._start(descriptor)
 
@@ -51,14 +68,20 @@ class ZipMember(NamedTuple):
         # Built by hand, because opening the archive again would parse its whole directory.
         info = zipfile.ZipInfo(self.name)
         info.compress_type, info.compress_size = self.method, self.packed
-        info.file_size, info.CRC = self.size, self.crc
+        info.file_size = self.size
+        if self.crc != NOT_RECORDED:
+            info.CRC = self.crc
         with self.file.open() as (descriptor, _), open(descriptor, "rb", closefd=False) as raw:
             raw.seek(self._start(descriptor))
-            yield zipfile.ZipExtFile(raw, "r", info)  # type: ignore[misc]
+            try:
+                yield zipfile.ZipExtFile(raw, "r", info)  # type: ignore[misc]
+            except zipfile.BadZipFile as error:
+                raise mismatch() from error
 
     def read(self) -> bytes:
-        with self.open() as (descriptor, start):
-            return os.pread(descriptor, self.size, start)
+        """All of the member, with its checksum tested."""
+        with self.stream() as stream:
+            return stream.read()
 
     def _start(self, descriptor: int) -> int:
         magic, name, extra = struct.unpack("<4s22xHH", os.pread(descriptor, 30, self.header))
@@ -142,9 +165,3 @@ class _Spool:
         self.close = weakref.finalize(self, os.close, self.descriptor)
         with member.stream() as stream, open(self.descriptor, "wb", closefd=False) as out:
             shutil.copyfileobj(stream, out, CHUNK)
-
-
-def _verify(member: ZipMember) -> None:
-    with member.stream() as stream:
-        while stream.read(CHUNK):
-            pass

@@ -6,13 +6,14 @@ that shrinks under a map kills it.
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 import numpy as np
 
 from kfac_cli.errors import LimitError, SourceError
+from kfac_cli.formats.binary.checksum import Checksum, RunningSum
 from kfac_cli.formats.binary.elements import Element
 from kfac_cli.formats.binary.files import reading, truncated
 from kfac_cli.limits import MAX_AXES, require_backed
@@ -67,30 +68,43 @@ class Strided(LazyArray):
         require_backed(self.size * element.raw.itemsize, self.stored_bytes)
 
     def _read(self, box: Box) -> Array:
+        ((_, values),) = self.scan([box])
+        return values
+
+    def scan(self, cuts: Iterable[Box]) -> Iterator[tuple[Box, Array]]:
+        """A checksum covers all of `data`, so what `cuts` leave out is read too, but only once."""
         with reading(self.label), self.data.open() as (descriptor, start):
-            return read_box(descriptor, start + self.offset, self.element, self.strides, box)
+            checksum: Checksum | None = getattr(self.data, "checksum", None)
+            running = checksum.start() if checksum else None
+            for box in cuts:
+                yield box, self._read_box(descriptor, start, box, running)
+            if running:
+                running.finish(descriptor, start)
+
+    def _read_box(self, descriptor: int, start: int, box: Box, running: RunningSum | None) -> Array:
+        size, strides, lengths = self.element.raw.itemsize, self.strides, extent(box)
+        skipped = sum(s.start * stride for s, stride in zip(box, strides, strict=True))
+        position = self.offset + size * skipped
+        # Working in the stored order makes each call to the kernel as long as it can be.
+        order = sorted(range(len(box)), key=lambda axis: -strides[axis])
+        raw = np.empty([lengths[axis] for axis in order], self.element.raw)
+        byte_strides = tuple(strides[axis] * size for axis in order)
+        if raw.size:
+            _gather(descriptor, start + position, byte_strides, raw)
+            if running and _is_dense(raw, byte_strides):
+                running.add(descriptor, start, position, raw.reshape(-1).view(np.uint8).data)
+        return self.element.decode(raw).transpose([order.index(axis) for axis in range(len(box))])
 
 
-def read_box(descriptor: int, origin: int, element: Element, strides: Shape, box: Box) -> Array:
-    """The entries in `box` of the array whose first entry is at byte `origin`."""
-    size = element.raw.itemsize
-    origin += size * sum(s.start * stride for s, stride in zip(box, strides, strict=True))
-    # Working in the stored order makes each call to the kernel as long as it can be.
-    order = sorted(range(len(box)), key=lambda axis: -strides[axis])
-    raw = np.empty([extent(box)[axis] for axis in order], element.raw)
-    if raw.size:
-        _gather(descriptor, origin, tuple(strides[axis] * size for axis in order), raw)
-    return element.decode(raw).transpose([order.index(axis) for axis in range(len(box))])
+def _is_dense(out: Array, strides: Shape, first_axis: int = 0) -> bool:
+    """From `first_axis` on, do bytes at `strides` lie as they do in the contiguous `out`?"""
+    axes = range(first_axis, out.ndim)
+    return all(out.shape[k] == 1 or strides[k] == out.strides[k] for k in axes)
 
 
 def _gather(descriptor: int, origin: int, strides: Shape, out: Array) -> None:
     """Fill the contiguous `out` from bytes at the descending byte `strides`."""
-
-    def dense(first: int) -> bool:
-        axes = range(first, out.ndim)
-        return all(out.shape[k] == 1 or strides[k] == out.strides[k] for k in axes)
-
-    if dense(0):
+    if _is_dense(out, strides):
         _fill(descriptor, origin, out.reshape(-1).view(np.uint8).data)
         return
     length = span(out.shape, strides) - 1 + out.itemsize
@@ -103,7 +117,7 @@ def _gather(descriptor: int, origin: int, strides: Shape, out: Array) -> None:
         half = len(out) // 2
         _gather(descriptor, origin, strides, out[:half])
         _gather(descriptor, origin + half * strides[0], strides, out[half:])
-    elif dense(1):
+    elif _is_dense(out, strides, first_axis=1):
         target, run = out.reshape(-1).view(np.uint8).data, out.nbytes // len(out)
         for i in range(len(out)):
             _fill(descriptor, origin + i * strides[0], target[i * run : (i + 1) * run])

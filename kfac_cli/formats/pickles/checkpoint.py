@@ -16,9 +16,8 @@ def read(members: list[ZipMember]) -> Node | None:
     pickles = [member for member in members if member.name.partition("/")[2] == "data.pkl"]
     if not pickles:
         return None
-    # PyTorch can be told to write no checksums, and does not test them when it loads.
     folder = pickles[0].name.removesuffix("data.pkl")
-    records = {m.name.removeprefix(folder): m._replace(checked=False) for m in members}
+    records = {m.name.removeprefix(folder): m for m in members}
     require_header(records["data.pkl"].size)
     marker = records.get("byteorder")
     big_endian = marker and marker.size == 3 and marker.read() == b"big"
