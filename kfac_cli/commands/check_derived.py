@@ -9,7 +9,13 @@ from kfac_cli.commands.check_cases import place
 from kfac_cli.commands.curvature import is_corrected, require_compatible, scale_problem
 from kfac_cli.commands.measuring import run_each
 from kfac_cli.commands.selection import Found, Selection
-from kfac_cli.core.derived.examine import Arrays, Recipe, examine_corrected, examine_part
+from kfac_cli.core.derived.examine import (
+    ROOT_COPIES,
+    Arrays,
+    Recipe,
+    examine_corrected,
+    examine_part,
+)
 from kfac_cli.core.derived.verdicts import Verdict
 from kfac_cli.core.spectra.damping import split
 from kfac_cli.core.spectra.measurements import measure_diagonal
@@ -48,6 +54,8 @@ def derived_cases(
         (x.source, x.name): x.measured.profile for x in factors if isinstance(x, FactorCase)
     }
     jobs, roles = dict[Entry, Job[dict[str, Verdict]]](), dict[Entry, dict[str, Entry]]()
+    # A root takes factorisations, where a basis takes little more than reading it.
+    root_jobs = dict[Entry, Job[dict[str, Verdict]]]()
     for block in dict.fromkeys(found.derived.values()):
         # A plain file's types are all that is known of how it was made.
         base = Recipe(
@@ -67,10 +75,12 @@ def derived_cases(
                     precision=_settings(config, block, *held.values()).precision,
                 )
                 run = partial(examine_part, Arrays.of(part), _damped(recipe, block, part, means))
-                jobs[first], roles[first] = (
-                    Job(run, first.array.label, held=16 * first.array.size),
-                    held,
-                )
+                roles[first] = held
+                if "inverse" in held:
+                    width = first.array.shape[-1]
+                    root_jobs[first] = Job(run, first.array.label, width, copies=ROOT_COPIES)
+                else:
+                    jobs[first] = Job(run, first.array.label, held=16 * first.array.size)
         if (entry := block.corrected) and entry in found.derived:
             widths = tuple(
                 x.array.shape[-1] for p in block.axes if (x := p.eigenvectors or p.covariance)
@@ -81,8 +91,13 @@ def derived_cases(
                 examine_corrected, entry.array, shape, [x.array for x in block.covariances], recipe
             )
             jobs[entry], roles[entry] = Job(run, entry.array.label), {"corrected": entry}
-    (verdicts, remarks), cases = run_each(jobs, workers, "Examining", reading=True), []
-    for first, by_role in verdicts.items():
+    verdicts, remarks = run_each(jobs, workers, "Examining", reading=True)
+    of_roots, errors = run_each(root_jobs, workers, "Examining")
+    verdicts |= of_roots
+    remarks += errors
+    cases = []
+    for first in filter(verdicts.__contains__, roles):
+        by_role = verdicts[first]
         block = found.derived[first]
         known = [profiles[x.key] for x in block.covariances if x.key in profiles]
         sound = bool(known) and not any(profile.bad.total for profile in known)

@@ -34,6 +34,7 @@ class Job(Generic[T]):
     label: str
     width: int = 0  # of the matrix that it holds whole
     held: int = 0  # the bytes that a job which mostly reads may hold
+    copies: float = 1.25  # of that matrix in float64, which it holds at once
 
     def __call__(self) -> T | KfacError:
         try:
@@ -128,4 +129,4 @@ class Workers(NamedTuple):
 
 def _fitting(job: Job[T]) -> int:
     """How many processes with a job of this size the free memory holds."""
-    return math.floor(0.8 * free_memory() / (10 * job.width**2 + 150 * 2**20))
+    return math.floor(0.8 * free_memory() / (8 * job.copies * job.width**2 + 150 * 2**20))

@@ -55,7 +55,8 @@ def fit(
     """The verdicts on an orthogonal `q` and on its `values`. `limit` is what rounding explains."""
     if upkeep.epsilon:  # it may be added before the solver runs, which then rounds on its scale
         limit *= 1 + ratio(upkeep.epsilon * math.sqrt(len(q)), frobenius(factor))
-    if len(q) > NARROW:
+    # Probes give the diagonal only of a matrix that is diagonal, which a lagging Q^T L Q is not.
+    if len(q) > NARROW and (values is None or (upkeep.fresh and not upkeep.iterative)):
         rough = _fit(q, values, factor, upkeep, limit / MARGIN, exact=False)
         if not (rough[0].flaw or rough[1].flaw):
             return rough
@@ -76,12 +77,6 @@ def _fit(
             return Verdict(Flaw.UNFIT, off, limit), Verdict()
     if values is None:
         return Verdict(), Verdict()
-    if not exact and not off <= limit:
-        # Probes give the diagonal only of a matrix that is diagonal, so take the largest entries.
-        top = np.argsort(
-            -np.maximum(values / (values.max() or 1), diagonal / (diagonal.max() or 1))
-        )[:PROBES]
-        values, diagonal = values[top], (q[:, top] * (factor @ q[:, top])).sum(axis=0, dtype=float)
     return Verdict(), eigenvalues(values, diagonal, upkeep, limit, diagonalised=off <= limit)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kfac_cli.core.derived import bases, roots
+from kfac_cli.core.derived.root_limits import Limits
 from kfac_cli.core.derived.verdicts import ALONE, UNBORN, Flaw, Verdict, is_untouched, rounding
 from kfac_cli.core.precision import EPS, coarsest, float_type
 from kfac_cli.core.survey import bad_values, frobenius, ratio, survey
@@ -14,6 +15,9 @@ from kfac_cli.model.arrays import Array, LazyArray, Shape, triangle_width
 from kfac_cli.model.blocks import Packing, Part
 from kfac_cli.model.upkeep import Upkeep
 from kfac_cli.model.views import Member
+
+# How many float64 copies of a root are held while it is judged.
+ROOT_COPIES = 8
 
 
 class Arrays(NamedTuple):
@@ -72,7 +76,7 @@ def _gravity(verdict: Verdict) -> tuple[bool, ...]:
 def _matrices(held: dict[str, LazyArray], recipe: Recipe) -> Iterator[tuple[str, Verdict]]:
     read, upkeep = dict[str, Array](), recipe.upkeep
     for role, array in held.items():
-        require_matrix(array.label, array.shape, copies=4)
+        require_matrix(array.label, array.shape, ROOT_COPIES if role == "inverse" else 4)
         values = array.read()
         values = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
         if np.isfinite(values.sum()) or not (bad := bad_values(array)).total:
@@ -85,13 +89,11 @@ def _matrices(held: dict[str, LazyArray], recipe: Recipe) -> Iterator[tuple[str,
     if factor is not None and (factor.ndim < 2 or not _is_symmetric(factor)):
         factor = None  # that is the factor's own fault, and has its own rule
     if (x := read.get("inverse")) is not None:
-        types = (
-            recipe.type_of(held["inverse"]),
-            coarsest([recipe.type_of(held.get("covariance")), recipe.summed_in or recipe.solver]),
-        )
+        factor_types = [recipe.type_of(held.get("covariance")), recipe.summed_in or recipe.solver]
+        limits = Limits(len(x), recipe.type_of(held["inverse"]), coarsest(factor_types), upkeep)
         power = -1 / recipe.exponent if recipe.exponent else None
         unborn = waiting and is_untouched(x)
-        yield "inverse", UNBORN if unborn else roots.root(x, factor, power, upkeep, types)
+        yield "inverse", UNBORN if unborn else roots.root(x, factor, power, limits)
     q, w = read.get("eigenvectors"), read.get("eigenvalues")
     if q is None and w is None:
         return

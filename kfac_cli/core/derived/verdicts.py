@@ -10,12 +10,13 @@ from kfac_cli.core.precision import EPS, HALF
 from kfac_cli.core.survey import BadValues
 from kfac_cli.model.arrays import Array
 
-# Up to this width a whole product costs a few milliseconds. Past it, random vectors stand in for
-# the identity, at O(n^2), and the whole product only confirms what they find.
+# Up to this width the whole test costs a few milliseconds. Past it, quicker tests clear what is
+# plainly sound, and all else still gets the whole test.
 NARROW = 256
-PROBES = 8
-# Probes estimate a norm to within this factor, but for one time in a thousand.
-MARGIN = 3
+# Random vectors that stand in for the identity. They estimate a norm to within a factor of
+# MARGIN, but for one time in 100,000 at worst, which is for a matrix of rank 1.
+PROBES = 32
+MARGIN = 2
 
 
 class Flaw(Enum):
