@@ -25,7 +25,7 @@ from kfac_cli.commands.selection import (
 from kfac_cli.commands.skipped import left_out
 from kfac_cli.commands.sources import FilePath, Names, Source, Sources, spread
 from kfac_cli.core.spectra.damping import FORMULAS
-from kfac_cli.core.spectra.relative import as_parameters, worded
+from kfac_cli.core.spectra.relative import Relative, as_option, as_parameters, worded
 from kfac_cli.globs import unmatched
 from kfac_cli.model.result import Column, Finding, Result, Row, Said, troubled
 from kfac_cli.model.snapshot import Snapshot
@@ -237,12 +237,28 @@ def _dampings(cases: Sequence[Case]) -> tuple[Row, list[str]]:
     return {**as_parameters(damping), "damping_mode": mode}, lines
 
 
+def _one_damping_for_all(cases: Sequence[Case], findings: list[Finding]) -> float | None:
+    """Return a damping that mends every `not-invertible`, and at which nothing else fails.
+
+    An option replaces every layer's damping, so it must be of their kind, and no lower than any.
+    """
+    failing = [finding for finding in findings if finding.rule == "not-invertible"]
+    judged = (case for case in cases if not (isinstance(case, FactorCase) and case.weight))
+    in_use = [case.settings.damping for case in judged if inverted(case)]
+    if not failing or None in in_use:
+        return None
+    kinds = {isinstance(damping, Relative) for damping in in_use}
+    advised = [f.relative_damping if True in kinds else f.damping for f in failing]
+    if len(kinds) > 1 or None in advised:
+        return None
+    enough = max(filter(None, [*advised, *in_use]))
+    return Relative(enough) if True in kinds else enough
+
+
 def _closing(cases: Sequence[Case], result: Result) -> list[str]:
     lines = []
-    if suggested := [
-        f.damping for f in result.findings if f.damping and f.rule == "not-invertible"
-    ]:
-        lines.append(f"With {option('damping', max(suggested))}, not-invertible is gone.")
+    if enough := _one_damping_for_all(cases, result.findings):
+        lines.append(f"With {as_option(enough)}, not-invertible is gone.")
     derived = sum(isinstance(case, DerivedCase) for case in cases)
     others = sum(isinstance(x, ArrayCase | FactorCase | DerivedCase) for x in cases) - result.judged
     layers = sum(isinstance(case, LayerCase | CorrectedCase) for case in cases)

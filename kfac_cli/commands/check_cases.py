@@ -112,6 +112,7 @@ def factor_cases(
                 precision=settings[f].precision,
                 skip_weight=f.block.presumed,
                 bounds=f in bounded,
+                count=True,
             )
             for f, entry in entries.items()
             if entry not in bulk

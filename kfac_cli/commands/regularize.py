@@ -22,7 +22,7 @@ from kfac_cli.core.algebra import require_shape
 from kfac_cli.core.spectra.damping import split
 from kfac_cli.core.spectra.profile import WEIGHT_ASYMMETRY
 from kfac_cli.core.spectra.regularization import Bounds, regularize
-from kfac_cli.core.spectra.relative import Relative, absolute, as_parameters, worded
+from kfac_cli.core.spectra.relative import Relative, absolute, as_option, as_parameters, worded
 from kfac_cli.core.survey import survey
 from kfac_cli.errors import InvalidParameterError, require_range
 from kfac_cli.limits import require_matrix
@@ -113,7 +113,7 @@ def regularize_source(
         why = "now out of date, since their factors changed. Have the library derive them anew."
         remarks.append(Said("warning", f"{some(stale)}: {why}"))
     if run.unfit:
-        why = f"still not positive definite. Raise {option('damping')}."
+        why = f"still not positive definite. Raise {as_option(damping or 0.0, with_value=False)}."
         remarks.append(Said("warning", f"{some(run.unfit)}: {why}"))
     remarks += widening((selection.precision or a.dtype, output.result_type([a])) for a in arrays)
     return replace(result, rows=run.rows, values=run.shown, remarks=[*result.remarks, *remarks])

@@ -27,12 +27,14 @@ from kfac_cli.commands.selection import (
 from kfac_cli.commands.sources import FilePath, Names, Source, Sources, spread
 from kfac_cli.core.precision import narrow, result_type
 from kfac_cli.core.spectra import summary as core
+from kfac_cli.core.spectra.measurements import Measurements, Status
 from kfac_cli.core.spectra.relative import as_parameters, either
 from kfac_cli.errors import InvalidParameterError
 from kfac_cli.formats.writing import atomic, picture
 from kfac_cli.formats.writing.destination import require_not_input, require_writable, writing
 from kfac_cli.model.arrays import Floats
 from kfac_cli.model.result import Column, Histogram, Remark, Result, Row, Said, troubled
+from kfac_cli.rules.curvature import outliers_of
 from kfac_cli.spelling import option
 from kfac_cli.text import join, some
 from kfac_cli.workers import Workers
@@ -91,7 +93,7 @@ def spectrum(
     require_layers(kind, mode, layers)
     parameters: Row = {**as_parameters(damping), "layers": layers, "precision": precision}
     heading = [
-        f"eigenvalues of {'each layer' if layers else 'M'}; rank counts those above the noise floor"
+        f"eigenvalues of {'each layer' if layers else 'M'}; rank counts those beyond rounding"
     ]
     if plot is not None:
         picture.require_format(plot)
@@ -164,7 +166,12 @@ def _of_layers(
             curve = picture.Curve(pair.name, core.layer_sketch(layer), size, layer.floor)
             dtype = result_type(side.profile.dtype for side in layer)
             spectra[key] = _Spectrum(dtype, curve, partial(core.layer_eigenvalues, a, g))
-    return rows, spectra, errors
+    sides = {
+        factor.entry.name: side
+        for pair, layer, _ in measured
+        for factor, side in zip((pair.a, pair.g), layer, strict=True)
+    }
+    return rows, spectra, errors + _on_outliers(sides)
 
 
 def _of_singles(
@@ -185,7 +192,21 @@ def _of_singles(
             spectra[entry.source, name] = _Spectrum(
                 result_type([x.profile.dtype]), curve, x.eigenvalues.copy
             )
-    return rows, spectra, errors
+    return rows, spectra, errors + _on_outliers({entry.name: x for entry, x in each.items()})
+
+
+def _on_outliers(factors: dict[str, Measurements]) -> list[Remark]:
+    """Name the large features that put other eigenvalues under a factor's noise floor."""
+    told = [
+        f"in {name}, {outliers_of(x.profile)}"
+        for name, x in factors.items()
+        if x.profile.outliers and x.damped().status is not Status.OK
+    ]
+    if not told:
+        return []
+    more = f"; and so in {len(told) - 3} more" if len(told) > 3 else ""
+    why = "That raises the noise floor, but does not lower the rank."
+    return [Said("note", f"{'; '.join(told[:3])}{more}. {why}")]
 
 
 def _remarks(rows: dict[Key, Row]) -> Iterator[Remark]:

@@ -22,6 +22,8 @@ for _name, _bits, _least in (
 ):
     # One step of rounding, since more than that would let nearly any two arrays pass.
     EPS[_name], RTOL[_name], HALF[_name] = 2.0**-_bits, min(2.0**-_bits, 0.25), 2.0**_least
+SMALLEST_NORMAL = {"float64": 2.0**-1022, "float32": 2.0**-126}
+SMALLEST_NORMAL |= {name: smallest / EPS[name] for name, smallest in HALF.items()}
 # An eigenvalue must pass this share of ||M||_F for float64 arithmetic to see it as positive.
 RESOLUTION = 8 * EPS["float64"]
 
@@ -45,10 +47,16 @@ def noise_floor(matrix: Floats, norm: float, precision: str, unit: float = 1.0) 
 
     `norm` is its Frobenius norm, and `unit` what it was multiplied by after it was stored.
     """
-    n, eps = max(matrix.shape), EPS[precision]
+    # Only the half types' floor needs the rows' norms.
+    squares = np.einsum("ij,ij->i", matrix, matrix).max() if precision in HALF else math.nan
+    return floor_from_norms(max(matrix.shape), norm, math.sqrt(squares), precision, unit)
+
+
+def floor_from_norms(n: int, norm: float, row_norm: float, precision: str, unit: float) -> float:
+    """Return the noise floor at width `n`, from the Frobenius norm and the largest row norm."""
+    eps = EPS[precision]
     if precision in HALF:
-        rows = np.einsum("ij,ij->i", matrix, matrix)
-        return 2 * eps * math.sqrt(rows.max()) + math.sqrt(n) * HALF[precision] * unit
+        return 2 * eps * row_norm + math.sqrt(n) * HALF[precision] * unit
     return (8 if precision == "float32" else max(8, n)) * eps * norm
 
 

@@ -39,6 +39,7 @@ class Finding:
     layer: str | None = None
     rank: int | None = None
     step: int | None = None
+    relative_damping: float | None = None
 
     @property
     def title(self) -> str:

@@ -31,6 +31,7 @@ def document(result: Result) -> dict[str, Any]:
                 "name",
                 "message",
                 "damping",
+                "relative_damping",
                 "layer",
                 "rank",
                 "step",

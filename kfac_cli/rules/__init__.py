@@ -60,6 +60,7 @@ def apply_rules(cases: Sequence[Case], rules: Sequence[Rule] = RULES) -> list[Fi
                 advice=f"{hit.cause} {hit.remedy or rule.remedy}".strip(),
                 arrays=tuple((part.source, part.name) for part in case.parts),
                 damping=hit.damping,
+                relative_damping=hit.relative_damping,
                 layer=case.layer,
                 rank=hit.rank,
             )

@@ -169,6 +169,7 @@ class Hit(NamedTuple):
     remedy: str | None = None
     severity: Severity | None = None
     damping: float | None = None
+    relative_damping: float | None = None
     rank: int | None = None
     gravity: float = 0.0  # of one rule's findings, the gravest comes first
 

@@ -4,8 +4,10 @@ import math
 
 from kfac_cli.choices import DampingMode
 from kfac_cli.core.precision import EPS, HALF, coarsest
-from kfac_cli.core.spectra.damping import working_damping
+from kfac_cli.core.spectra.damping import working_damping, working_relative_damping
 from kfac_cli.core.spectra.measurements import Status
+from kfac_cli.core.spectra.profile import Profile
+from kfac_cli.core.spectra.relative import Relative, absolute, as_option
 from kfac_cli.core.survey import ratio
 from kfac_cli.rules.cases import (
     Case,
@@ -30,6 +32,18 @@ def _rank(subject: MatrixCase | LayerCase) -> str:
     return "" if subject.rank in (None, size) else f"; rank {subject.rank} of {size}"
 
 
+def outliers_of(profile: Profile) -> str:
+    """Name the few features that hold most of a factor's trace, or return "" if none do."""
+    if not profile.outliers:
+        return ""
+    indices = profile.outliers.indices
+    # Rounded down, since 100% would say that the others hold nothing.
+    share = f"{min(math.floor(profile.outliers.share * 1e4), 9999) / 100:g}%"
+    if len(indices) == 1:
+        return f"feature {indices[0]} holds {share} of the trace"
+    return f"features {some(indices)} hold {share} of the trace"
+
+
 def _precision(subject: MatrixCase | LayerCase) -> str:
     return coarsest(side.measured.profile.precision for side in subject.sides)
 
@@ -47,7 +61,7 @@ def _swamped(subject: MatrixCase | LayerCase, damping: float) -> str:
         ]
         shares = dict(zip(("A's", "G's"), zip(layer.sides, levels, strict=True), strict=True))
     elif isinstance(subject, MatrixCase):
-        shares = {"its": (subject, damping)}
+        shares = {"its": (subject, absolute(damping, subject.measured.profile.mean_eigenvalue))}
     told = [
         f"{(values < level).mean():.0%} of {name}"
         for name, (side, level) in shares.items()
@@ -69,8 +83,10 @@ class Indefinite(Rule):
             return None
         evidence = (
             f"smallest eigenvalue {found.low:.3g} beside a largest of {found.high:.3g}, and "
-            f"{profile.precision} rounding explains {-profile.floor:.2g}"
+            f"{profile.precision} rounding explains {-case.measured.negative_floor:.2g}"
         )
+        if case.measured.hidden_negative:
+            evidence += f" among its other features, as {outliers_of(profile)}"
         gravity = -found.low / profile.frobenius
         if profile.precision not in HALF and -found.low < 2 * EPS["bfloat16"] * profile.frobenius:
             cause = "It may have been summed in a narrower type and widened before saving."
@@ -90,35 +106,48 @@ class NotInvertible(Rule):
     def test(self, case: Case) -> Hit | None:
         if case.settings.damping is None or not (subject := inverted(case)):
             return None
-        found, how = subject.damped, ""
+        found = subject.damped
         if found.invertible or found.low is None:
             return None
         if isinstance(subject, LayerCase):
-            works, how = (
-                subject.product.working_damping(case.settings.mode),
-                f" in {case.settings.mode} mode",
-            )
+            works = subject.product.working_damping(case.settings.mode)
+            share = subject.product.working_relative_damping(case.settings.mode)
+            how = f" in {case.settings.mode} mode"
         else:
             works = working_damping(subject.measured)
+            share = working_relative_damping(subject.measured)
+            how = ""
+        relative = isinstance(case.settings.damping, Relative)
+        advised = share if relative else works
+        evidence = (
+            f"at damping {subject.damping:g} the smallest eigenvalue is "
+            f"{found.low:.3g}{_rank(subject)}; "
+        )
+        if advised is None:
+            evidence += "its mean eigenvalue is not positive, so no relative damping works"
+            remedy = "Mend the factor."
+        else:
+            evidence += f"{as_option(advised)} works{how}{_swamped(subject, advised)}"
+            remedy = self._remedy(subject)
+        return Hit(
+            evidence,
+            "The damping does not lift it to positive definite, so its inverse fails or explodes.",
+            remedy,
+            damping=None if advised is None else works,
+            relative_damping=float(share) if relative and share else None,
+            rank=subject.rank,
+            gravity=math.inf if advised is None else advised,
+        )
+
+    def _remedy(self, subject: MatrixCase | LayerCase) -> str:
         if any(side.measured.damped().status is Status.INDEFINITE for side in subject.sides):
-            remedy = "Mend what makes the eigenvalues negative: more damping only hides that."
-        elif _precision(subject) in HALF and not isinstance(subject, CorrectedCase):
-            remedy = (
+            return "Mend what makes the eigenvalues negative: more damping only hides that."
+        if _precision(subject) in HALF and not isinstance(subject, CorrectedCase):
+            return (
                 f"{_precision(subject)}'s rounding is what it must outweigh, so accumulate in "
                 "float32, or else raise the damping."
             )
-        else:
-            remedy = "Raise the damping."
-        return Hit(
-            f"at damping {subject.damping:g} the smallest eigenvalue is "
-            f"{found.low:.3g}{_rank(subject)}; "
-            f"{option('damping', works)} works{how}{_swamped(subject, works)}",
-            "The damping does not lift it to positive definite, so its inverse fails or explodes.",
-            remedy,
-            damping=works,
-            rank=subject.rank,
-            gravity=works,
-        )
+        return "Raise the damping."
 
 
 class MaxCondition(Rule):
@@ -166,9 +195,14 @@ class DampingInNoise(Rule):
         wider = {"float64": "", "float32": ", or invert in float64"}.get(
             precision, ", or accumulate in float32"
         )
-        return Hit(
+        evidence = (
             f"at damping {subject.damping:g} {whose} smallest eigenvalue is {low:.3g}, within the "
-            f"noise floor {floor:.3g}{_rank(subject)}",
+            f"noise floor {floor:.3g}{_rank(subject)}"
+        )
+        if isinstance(subject, MatrixCase) and subject.measured.profile.outliers:
+            evidence += f"; {outliers_of(subject.measured.profile)}"
+        return Hit(
+            evidence,
             f"It is positive definite only by less than {precision}'s rounding, so an inverse in "
             "that type is unreliable.",
             f"Raise the damping until that eigenvalue clears the floor{wider}.",
@@ -203,24 +237,40 @@ class Singular(Rule):
             evidence = (
                 f"smallest eigenvalue {found.low:.3g}, within the noise floor {profile.floor:.3g}"
             )
-        cause, remedy = (
-            "This is common in healthy training: dead units, softmax or few samples cause it.",
-            None,
-        )
-        nulls, evidence = 0 if rank is None else profile.size - rank, evidence + _rank(case)
-        if nulls >= REPEATED and nulls > profile.size / 2 and profile.precision not in HALF:
+        if profile.outliers:
+            evidence += f"; {outliers_of(profile)}"
+        evidence += _rank(case)
+        nulls = 0 if rank is None else profile.size - rank
+        cause, remedy = self._cause(case, nulls), None
+        if self._many_repeat(profile, nulls):
             evidence += f", so {nulls} eigenvalues repeat"
-            cause = (
-                "The matrix is sound, but has seen few samples. A GPU's eigensolver can fail on so "
-                "many equal eigenvalues, which damping does not cure."
+            cause += (
+                " A GPU's eigensolver can fail on so many equal eigenvalues, which damping does "
+                "not cure."
             )
-            remedy = (
-                "If it does, solve on the "
-                f"CPU{'' if profile.precision == 'float64' else ' or in float64'}."
-            )
+            wider = "" if profile.precision == "float64" else " or in float64"
+            remedy = f"If it does, solve on the CPU{wider}."
         elif case.in_optimiser:
             remedy = "The optimiser's own epsilon covers it."
         return Hit(evidence, cause, remedy, rank=rank, gravity=nulls / profile.size)
+
+    def _cause(self, case: FactorCase, nulls: int) -> str:
+        profile = case.measured.profile
+        if case.rank is None:
+            return "This is common in healthy training. `kfac spectrum` gives its rank."
+        if not nulls:
+            return (
+                "It has full rank, but its features are on very different scales. Cholesky "
+                f"copes with that, and an eigensolver in {profile.precision} does not."
+            )
+        if self._many_repeat(profile, nulls - len(profile.dead_rows)):
+            return "The matrix is sound, but has seen few samples."
+        if nulls == len(profile.dead_rows):
+            return "Dead units cause it, and are common in healthy training."
+        return "This is common in healthy training: dead units, softmax or few samples cause it."
+
+    def _many_repeat(self, profile: Profile, nulls: int) -> bool:
+        return nulls >= REPEATED and nulls > profile.size / 2 and profile.precision not in HALF
 
 
 class Flat(Rule):

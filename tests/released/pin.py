@@ -4,6 +4,10 @@
 
 It writes `<version>.jsonl` and `files/<version>.*` beside this script. They are never edited.
 A line that an earlier release has pinned is left out.
+
+    python tests/released/pin.py PATH_TO_KFAC WHY LINE...
+
+pins the right answers to lines that a release got wrong, in `corrected.jsonl`.
 """
 
 import json
@@ -89,25 +93,45 @@ OTHERS = [
 ]
 
 
-def main(kfac):
-    def run(line):
-        return subprocess.run([kfac, *line.split()], cwd=ROOT, capture_output=True, text=True)
+def run(kfac, line):
+    return subprocess.run([kfac, *line.split()], cwd=ROOT, capture_output=True, text=True)
 
-    version = run("--version").stdout.split()[1]
-    earlier = (x for path in HERE.glob("*.jsonl") for x in path.read_text().splitlines())
-    pinned = {json.loads(x)["line"] for x in earlier}
-    with open(HERE / f"{version}.jsonl", "x") as out:
-        for line in [*(form.format(dump) for dump in DUMPS for form in ON_EACH_DUMP), *OTHERS]:
-            if line in pinned:
-                continue
-            done = run(f"{line} --json")
-            answer = json.loads(done.stdout) if done.stdout else None
-            record = {"line": line, "code": done.returncode, "json": answer}
-            print(json.dumps(record, separators=(",", ":")), file=out)
+
+def answer(kfac, line):
+    done = run(kfac, f"{line} --json")
+    printed = json.loads(done.stdout) if done.stdout else None
+    return {"line": line, "code": done.returncode, "json": printed}
+
+
+def read(paths):
+    pins = (json.loads(line) for path in paths for line in path.read_text().splitlines())
+    return {pin["line"]: pin for pin in pins}
+
+
+def write(path, pins, mode):
+    with open(path, mode) as out:
+        for pin in pins:
+            print(json.dumps(pin, separators=(",", ":")), file=out)
+
+
+def pin_release(kfac):
+    version = run(kfac, "--version").stdout.split()[1]
+    pinned = read(HERE.glob("*.jsonl"))
+    lines = [*(form.format(dump) for dump in DUMPS for form in ON_EACH_DUMP), *OTHERS]
+    write(HERE / f"{version}.jsonl", (answer(kfac, x) for x in lines if x not in pinned), "x")
     for extension in ("h5", "npz", "safetensors"):
         target = (HERE / "files" / f"{version}.{extension}").relative_to(ROOT)
-        run(f"factors {S}/patches.npy {S}/grads.npy -o {target}").check_returncode()
+        run(kfac, f"factors {S}/patches.npy {S}/grads.npy -o {target}").check_returncode()
+
+
+def correct(kfac, why, *lines):
+    path = HERE / "corrected.jsonl"
+    pins = read([path]) | {line: {"why": why} | answer(kfac, line) for line in lines}
+    write(path, pins.values(), "w")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    if sys.argv[2:]:
+        correct(*sys.argv[1:])
+    else:
+        pin_release(sys.argv[1])

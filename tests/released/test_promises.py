@@ -11,25 +11,17 @@ import pytest
 from tests.support import ROOT, load_h5
 
 HERE = Path(__file__).parent
-PINS = [json.loads(line) for path in HERE.glob("*.jsonl") for line in path.read_text().splitlines()]
 # Sentences for people, which may be reworded.
 PROSE = "message", "action", "cause", "reason"
-GATE = "--damping 1e-3 --max-condition 1e4"
-# The answers that were wrong, which docs/upgrading.md explains, with their exit codes now.
-CORRECTED = {
-    f"condition curvlinops/ekfac.pt --layers {GATE}": 1,
-    f"condition kronfluence/factors_onebatch --layers {GATE}": 1,
-    f"condition kronfluence/factors_bf16 --layers {GATE}": 1,
-    "check curvlinops/ekfac.pt": 0,
-    "check sample_data/patches.npy --strict": 2,
-    f"check curvlinops/ekfac.pt {GATE} --strict": 1,
-    f"check kronfluence/factors_bf16 {GATE} --strict": 1,
-    "check kronfluence/factors_bf16 --damping 1e-8 --damping-mode factor": 1,
-    f"check kronfluence/factors_fp16_overflow {GATE} --strict": 1,
-    "check laplace/state_dict.bin": 0,
-    f"check laplace/state_dict.bin {GATE} --strict": 1,
-    f"check distributed-shampoo/optimizer.pt {GATE} --strict": 1,
-}
+
+
+def read_pins(paths):
+    pins = (json.loads(line) for path in paths for line in path.read_text().splitlines())
+    return {pin["line"]: pin for pin in pins}
+
+
+# Where a release's answer was wrong, the right one takes its place. CHANGELOG.md explains each.
+PINS = [*(read_pins(HERE.glob("[0-9]*.jsonl")) | read_pins([HERE / "corrected.jsonl"])).values()]
 
 
 def assert_kept(now, then, noise=0.0):
@@ -58,10 +50,6 @@ def test_a_released_answer(kfac, monkeypatch, pin):
     else:
         monkeypatch.chdir(ROOT)
     result, then = kfac(pin["line"], "--json"), pin["json"]
-    if (code := CORRECTED.get(pin["line"].replace("tests/data/", ""))) is not None:
-        assert result.code == code
-        assert all(result.json.keys() >= x.keys() for x in [then] if x)
-        return
     assert result.code == pin["code"]
     if then is None:
         assert not result.out

@@ -17,8 +17,8 @@ class Shifted:
         self.diagonal = matrix.diagonal().copy()
         self.intact = True
 
-    def factor(self, shift: float) -> bool:
-        """Try M - shift * I = U^T U."""
+    def factor(self, shift: float | Floats) -> bool:
+        """Try M - shift * I = U^T U. Each row may have a shift of its own."""
         self.restore()
         self.intact = False
         np.fill_diagonal(self.matrix, self.diagonal - shift)

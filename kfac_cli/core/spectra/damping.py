@@ -6,7 +6,9 @@ from typing import NamedTuple
 from kfac_cli.choices import DampingMode
 from kfac_cli.core.precision import EPS, HALF, RESOLUTION
 from kfac_cli.core.spectra.measurements import Conditioning, Measurements, Status
-from kfac_cli.core.spectra.relative import absolute
+from kfac_cli.core.spectra.relative import Relative, absolute
+from kfac_cli.errors import InvalidParameterError
+from kfac_cli.spelling import option
 
 FORMULAS = {
     DampingMode.FACTOR: "(G + L I) (x) (A + L I)",
@@ -37,11 +39,24 @@ def split(
     """`least` is a floor on each shift under pi."""
     if mode is DampingMode.FACTOR:
         return Shifts(absolute(damping, mean_a), absolute(damping, mean_g))
-    damping = absolute(damping, mean_a * mean_g)
     if mode is DampingMode.EXACT:
-        return Shifts(product=damping)
+        return Shifts(product=_on_product(damping, mean_a, mean_g))
+    root = math.sqrt(damping)
+    if isinstance(damping, Relative):
+        # Root by root, since the product of the two means may be out of float64's range.
+        root *= math.sqrt(max(mean_a, 0.0)) * math.sqrt(max(mean_g, 0.0))
     pi = balance(mean_a, mean_g)
-    return Shifts(max(least, pi * math.sqrt(damping)), max(least, math.sqrt(damping) / pi))
+    return Shifts(max(least, pi * root), max(least, root / pi))
+
+
+def _on_product(damping: float, mean_a: float, mean_g: float) -> float:
+    shift = absolute(damping, mean_a * mean_g)
+    if damping and mean_a > 0 and mean_g > 0 and not 0 < shift < math.inf:
+        raise InvalidParameterError(
+            f"the mean eigenvalue of G (x) A, {mean_g:.3g} * {mean_a:.3g}, is out of float64's "
+            f"range, so {option('relative_damping')} has no value. Rescale the factors."
+        )
+    return shift
 
 
 class Layer(NamedTuple):
@@ -92,19 +107,27 @@ class Layer(NamedTuple):
 
     def working_damping(self, mode: DampingMode) -> float:
         """A round damping, near the least that makes the layer positive definite under `mode`."""
+        return _round_up(self._needed_damping(mode))
+
+    def working_relative_damping(self, mode: DampingMode) -> Relative | None:
+        """As `working_damping`, as a share of the mean eigenvalue. None if no share will do."""
+        if mode is not DampingMode.FACTOR:
+            return _as_share(self._needed_damping(mode), self.mean_eigenvalue)
+        shares = [working_relative_damping(side) for side in self if not _is_ok(side)]
+        return None if None in shares else max(filter(None, shares), default=None)
+
+    def _needed_damping(self, mode: DampingMode) -> float:
         if mode is DampingMode.EXACT:
-            deficit, top = (
-                self.resolution - (self.damped(Shifts()).low or 0.0),
-                _magnitude(self.a) * _magnitude(self.g),
-            )
+            deficit = self.resolution - (self.damped(Shifts()).low or 0.0)
+            top = _magnitude(self.a) * _magnitude(self.g)
             half = any(side.profile.precision in HALF for side in self)
-            return _round_up(_needed(deficit, top, None if half else self.floor))
+            return _needed(deficit, top, None if half else self.floor)
         a, g = _needed_shift(self.a), _needed_shift(self.g)
         if mode is DampingMode.FACTOR:
-            return _round_up(max(a, g))
+            return max(a, g)
         pi = balance(self.a.profile.mean_eigenvalue, self.g.profile.mean_eigenvalue)
         root = max(a / pi, g * pi)
-        return _round_up(root * root)
+        return root * root
 
 
 def working_damping(factor: Measurements) -> float:
@@ -112,10 +135,23 @@ def working_damping(factor: Measurements) -> float:
     return _round_up(_needed_shift(factor))
 
 
+def working_relative_damping(factor: Measurements) -> Relative | None:
+    """As `working_damping`, as a share of the mean eigenvalue. None if no share will do."""
+    return _as_share(_needed_shift(factor), factor.profile.mean_eigenvalue)
+
+
+def _as_share(damping: float, mean: float) -> Relative | None:
+    return Relative(_round_up(damping / mean)) if mean > 0 else None
+
+
+def _is_ok(factor: Measurements) -> bool:
+    return factor.damped().status is Status.OK
+
+
 def _needed_shift(factor: Measurements) -> float:
-    undamped, profile = factor.damped(), factor.profile
-    if undamped.status is Status.OK:
+    if _is_ok(factor):
         return 0.0
+    undamped, profile = factor.damped(), factor.profile
     floor = None if profile.precision in HALF else profile.floor
     return _needed(profile.resolution - (undamped.low or 0.0), _magnitude(factor), floor)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from kfac_cli.core.precision import EPS, float_type
 from kfac_cli.core.solvers import dense
+from kfac_cli.core.spectra import features
 from kfac_cli.core.spectra.profile import (
     WEIGHT_ASYMMETRY,
     Profile,
@@ -65,6 +66,10 @@ class Measurements(NamedTuple):
     negative: Bracket | None = None
     # If this is set, each extreme is known only to lie between it and `extremes`, the outer bounds.
     inner: Bracket | None = None
+    # Counted whatever the features' scales, if that was asked for and all eigenvalues are known.
+    inertia: features.Inertia | None = None
+    # It has a negative eigenvalue beyond rounding, though within the floor that its outliers set.
+    hidden_negative: bool = False
 
     @classmethod
     def of(cls, profile: Profile, eigenvalues: Floats) -> "Measurements":
@@ -72,9 +77,16 @@ class Measurements(NamedTuple):
 
     @property
     def rank(self) -> int | None:
-        """How many eigenvalues are above the noise floor, if all are known."""
-        known = self.singular_values if self.eigenvalues is None else self.eigenvalues
-        return None if known is None else int((known > self.profile.floor).sum())
+        """How many eigenvalues are positive beyond rounding, if they were counted."""
+        return self.inertia.positive if self.inertia else None
+
+    @property
+    def negative_floor(self) -> float:
+        """How far below zero rounding can have moved an eigenvalue."""
+        profile = self.profile
+        if self.hidden_negative and profile.outliers:
+            return max(profile.outliers.floor, profile.resolution)
+        return profile.floor
 
     def damped(self, damping: float = 0.0) -> Conditioning:
         """The conditioning of M + damping * I."""
@@ -93,7 +105,7 @@ class Measurements(NamedTuple):
         condition = most / least if least > profile.resolution else math.inf
         if self.negative and self.negative[0] + damping < -profile.floor:
             return Conditioning(condition, Status.INDEFINITE, *(x + damping for x in self.negative))
-        if low < -profile.floor:
+        if low < -self.negative_floor:
             status = Status.INDEFINITE
         elif low <= profile.resolution:
             condition, status = math.inf, Status.SINGULAR
@@ -111,15 +123,67 @@ def measure(
     skip_weight: bool = False,
     bracket: Bracket | None = None,
     bounds: bool = False,
+    count: bool = False,
 ) -> Measurements:
     """Measure a matrix [m, n] or its diagonal [n], accurately enough to add `damping` or more.
 
     `complete` asks for every eigenvalue. `skip_weight` stops at the profile of a probable weight.
     `bracket` is where the smallest eigenvalue is expected; a wrong one only costs time.
     `bounds` settles for bounds on the extremes, if they show that it is sound.
+    `count` asks for the rank too, where all eigenvalues are found. `complete` implies it.
     """
     if array.ndim == 1:
-        return measure_diagonal(array, precision, complete)
+        found = measure_diagonal(array, precision, complete)
+        if found.eigenvalues is None:
+            return found
+        # Each entry is a feature of its own, and has all its digits.
+        return found._replace(inertia=features.count_beyond(found.eigenvalues, 0.0))
+    found = _measure_matrix(array, damping, precision, complete, skip_weight, bracket, bounds)
+    # The solvers overwrite the matrix, and a second copy would double the memory. So what
+    # follows reads it again, which few factors need.
+    found = found._replace(hidden_negative=_hides_negative(array, found))
+    return found._replace(inertia=_inertia(array, found)) if count or complete else found
+
+
+def _hides_negative(array: LazyArray, found: Measurements) -> bool:
+    profile = found.profile
+    if not (profile.outliers and found.extremes) or found.inner:
+        return False
+    if not -profile.floor <= found.extremes[0] < -max(profile.outliers.floor, profile.resolution):
+        return False
+    return features.hides_negative(load_matrix(array, profile.precision)[0], profile.outliers)
+
+
+def _inertia(array: LazyArray, found: Measurements) -> features.Inertia | None:
+    profile = found.profile
+    values = found.eigenvalues if profile.symmetric else found.singular_values
+    if values is None:
+        return None
+    unscaled = features.count_beyond(values, profile.floor)
+    # A matrix that is far from symmetric, or not square, has no features.
+    if not profile.asymmetry <= WEIGHT_ASYMMETRY:
+        return unscaled
+    if unscaled.positive == profile.size and features.is_plainly_full_rank(
+        float(values[0]), profile.largest_diagonal, profile.size, profile.precision
+    ):
+        return unscaled
+    matrix = load_matrix(array, profile.precision)[0]
+    scaled, is_gram = features.scaled_inertia(
+        matrix, profile.precision, array.unit, profile.symmetric
+    )
+    # The diagonal of any other matrix need not be its scale, so the better count stands.
+    return scaled if is_gram else max(scaled, unscaled, key=sum)
+
+
+def _measure_matrix(
+    array: LazyArray,
+    damping: float,
+    precision: str | None,
+    complete: bool,
+    skip_weight: bool,
+    bracket: Bracket | None,
+    bounds: bool,
+) -> Measurements:
     if damping and array.shape[0] != array.shape[1]:
         raise DimensionMismatchError(
             f"{array.label} is {dims(array.shape)}, and only a square matrix can be damped. "
@@ -149,7 +213,12 @@ def _bounded(matrix: Floats, profile: Profile, damping: float) -> Measurements |
 
     n, norm, shifted = len(matrix), profile.frobenius, Shifted(matrix)
     low = max(-profile.floor / 2, 1.5 * profile.floor - damping if damping else -math.inf)
-    if not (1e-100 < norm < 1e100 and shifted.factor(low)):
+    shifts = np.full(n, low)
+    if outliers := profile.outliers:
+        # It must also be semi-definite on the scale of its other features.
+        own_floors = outliers.floor * features.excess(shifted.diagonal, outliers)
+        shifts = np.maximum(shifts, -own_floors / 2)
+    if not (1e-100 < norm < 1e100 and shifted.factor(shifts)):
         shifted.restore()
         return None
     # Of numbers that are not negative, the largest is at least sum(x^2) / sum(x).
@@ -176,7 +245,8 @@ def measure_diagonal(
     profile = profile._replace(trace=float(values.sum()), asymmetry=0.0, floor=profile.resolution)
     if complete or array.size <= SORTED or values.min() < 0:
         values.sort()
-        return Measurements.of(profile, values)
+        inertia = features.count_beyond(values, profile.floor)
+        return Measurements.of(profile, values)._replace(inertia=inertia)
     return Measurements(profile, (float(values.min()), float(values.max())))
 
 

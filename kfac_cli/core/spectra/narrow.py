@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kfac_cli.core.precision import float_type, noise_floor
+from kfac_cli.core.spectra.features import Inertia, is_plainly_full_rank
 from kfac_cli.core.spectra.measurements import Measurements
 from kfac_cli.core.spectra.profile import Profile
 from kfac_cli.core.survey import BadValues
@@ -27,6 +28,7 @@ def measure_narrow(
     facts = zip(
         norms.tolist(), diagonals.sum(axis=1).tolist(), (skews / norms).tolist(), strict=True
     )
+    peaks = diagonals.max(axis=1).tolist()
     found: list[Measurements | None] = [None] * len(arrays)
     for k, (array, (norm, trace, asymmetry)) in enumerate(zip(arrays, facts, strict=True)):
         precision = precisions[k] or float_type(array.dtype)
@@ -34,6 +36,9 @@ def measure_narrow(
         profile = Profile(
             array.shape, array.dtype, precision, BadValues(), norm, trace, asymmetry, floor
         )
-        if plain[k] and profile.symmetric:
-            found[k] = Measurements.of(profile, values[k])
+        smallest, n = float(values[k, 0]), profile.size
+        if not (plain[k] and profile.symmetric and smallest > floor):
+            continue
+        if is_plainly_full_rank(smallest, peaks[k], n, precision):
+            found[k] = Measurements.of(profile, values[k])._replace(inertia=Inertia(n, 0))
     return found

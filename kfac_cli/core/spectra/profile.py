@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kfac_cli.core.precision import RESOLUTION, float_type, noise_floor, symmetry_tolerance
+from kfac_cli.core.spectra.features import Outliers, find_outliers
 from kfac_cli.core.survey import BadValues, bad_values, frobenius, ratio, skew_norm
 from kfac_cli.errors import InvalidParameterError
 from kfac_cli.limits import require_matrix
@@ -25,6 +26,8 @@ class Profile(NamedTuple):
     asymmetry: float = math.nan  # ||M - M^T||_F / ||M||_F
     floor: float = math.nan
     dead_rows: tuple[int, ...] = ()
+    largest_diagonal: float = math.nan
+    outliers: Outliers | None = None
 
     @property
     def size(self) -> int:
@@ -72,9 +75,12 @@ def load_matrix(
         trace=float(matrix.trace()),
         asymmetry=ratio(skew, profile.frobenius),
         dead_rows=tuple(int(i) for i in suspects if not matrix[i].any()),
+        largest_diagonal=float(matrix.diagonal().max()),
     )
     if skew and profile.symmetric:
         symmetrize_in_place(matrix)
+    if profile.symmetric:
+        profile = profile._replace(outliers=find_outliers(matrix, precision, array.unit))
     return matrix, profile
 
 

@@ -31,5 +31,11 @@ def as_parameters(damping: float | None) -> dict[str, float | None]:
     return {"damping": damping}
 
 
+def as_option(damping: float, with_value: bool = True) -> str:
+    """Return the option that gives `damping`, for a message."""
+    name = "relative_damping" if isinstance(damping, Relative) else "damping"
+    return option(name, float(damping) if with_value else None)
+
+
 def worded(damping: float) -> str:
     return f"{damping:g} * mean eigenvalue" if isinstance(damping, Relative) else f"{damping:g}"

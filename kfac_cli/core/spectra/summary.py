@@ -34,13 +34,13 @@ def summarise(factor: Measurements, damping: float | None) -> Summary:
     if values is None:
         if factor.singular_values is None:
             return Summary()
-        return Summary(rank=int((factor.singular_values > floor).sum()), noise_floor=floor)
+        return Summary(rank=factor.rank, noise_floor=floor)
     damping = damping and absolute(damping, factor.profile.mean_eigenvalue)
     definite = factor.damped(damping or 0.0).invertible
     return Summary(
-        rank=int((values > floor).sum()),
+        rank=factor.rank,
         effective_rank=factor.profile.trace / float(values[-1]) if values[-1] > 0 else None,
-        negative=int((values < -floor).sum()),
+        negative=factor.inertia.negative if factor.inertia else None,
         noise_floor=floor,
         below_damping=None if damping is None else float((values < damping).mean()),
         logdet=float(np.log(values + (damping or 0.0)).sum()) if definite else None,
