@@ -3,6 +3,7 @@ import re
 import numpy as np
 import pytest
 
+import kfac_cli as k
 from tests.support import DATA, dense_layer, gram, noise, relative, save, save_h5
 
 MODES = ["factor", "pi", "exact"]
@@ -75,3 +76,40 @@ def test_a_dump_gives_its_mode_but_not_its_damping(kfac):
     parameters = kfac("precondition grad.npy --json", f"{dump}:conv1").json["parameters"]
     assert parameters == {"damping": 0, "damping_mode": "exact"}
     assert kfac("precondition grad.npy", dump).refused("4 layers")
+
+
+@pytest.mark.parametrize("mode", ["factor", "pi", "exact"])
+@pytest.mark.parametrize("size", [1e200, 1e-200])
+def test_factors_whose_product_is_out_of_range(size, mode):
+    a, g, grad = gram(4), gram(3, seed=1), noise(3, 4)
+    update = k.precondition(grad * size, a * size, g * size, damping_mode=mode)
+    assert relative(update * size, np.linalg.solve(g, grad) @ np.linalg.inv(a)) < 1e-12
+
+
+@pytest.mark.parametrize("mode", ["factor", "pi"])
+def test_a_relative_damping_of_such_factors(mode):
+    a, g, grad = gram(4), gram(3, seed=1), noise(3, 4)
+    options = {"relative_damping": 0.1, "damping_mode": mode}
+    update = k.precondition(grad * 1e200, a * 1e200, g * 1e200, **options)
+    assert relative(update * 1e200, k.precondition(grad, a, g, **options)) < 1e-12
+
+
+def test_a_damping_far_above_such_factors():
+    grad = noise(3, 4)
+    update = k.precondition(
+        grad, gram(4) * 1e-200, gram(3) * 1e-200, damping=0.5, damping_mode="exact"
+    )
+    assert relative(update, grad / 0.5) < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "words"),
+    [
+        (1e200, {}, "underflows"),
+        (1e-200, {}, "overflows"),
+        (1e200, {"relative_damping": 0.1, "damping_mode": "exact"}, "out of float64's range"),
+    ],
+)
+def test_an_update_that_float64_cannot_hold_is_an_error(size, options, words):
+    with pytest.raises(k.InvalidParameterError, match=words):
+        k.precondition(noise(3, 4), gram(4) * size, gram(3) * size, **options)

@@ -7,11 +7,12 @@ import numpy as np
 
 from kfac_cli.choices import DampingMode
 from kfac_cli.core.algebra import load_finite, require_shape, swapped
+from kfac_cli.core.precision import SMALLEST_NORMAL
 from kfac_cli.core.solvers.dense import eigenpairs
-from kfac_cli.core.spectra.damping import Layer, Shifts, working_damping
+from kfac_cli.core.spectra.damping import Layer, Shifts, working_damping, working_relative_damping
 from kfac_cli.core.spectra.measurements import Measurements, Status, measure_diagonal
 from kfac_cli.core.spectra.profile import load_matrix
-from kfac_cli.core.spectra.relative import Relative, absolute, worded
+from kfac_cli.core.spectra.relative import Relative, absolute, as_option
 from kfac_cli.core.survey import require_finite
 from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, require_range
 from kfac_cli.model.arrays import Floats, LazyArray, is_square
@@ -48,7 +49,7 @@ def precondition(
     turned = swapped(values, groups) if transpose else values
     blocks = turned.reshape(groups, g.shape[-1], a.shape[-1])
     update, all_shifts = np.empty_like(blocks), []
-    unfit: list[tuple[float, str]] = []
+    unfit: list[tuple[float | None, str]] = []
     for k in range(groups):
         members = [Member(x, k) if x.ndim == 3 else x for x in (a, g)]
         (of_a, values_a, qa), (of_g, values_g, qg) = (_decompose(x, precision) for x in members)
@@ -57,23 +58,15 @@ def precondition(
         all_shifts.append(shifts)
         found = layer.damped(shifts)
         if not found.invertible or (found.status is not Status.OK and not damping):
-            unfit.append((layer.working_damping(mode), _blame(layer, shifts, members)))
+            relative = isinstance(damping, Relative)
+            advise = layer.working_relative_damping if relative else layer.working_damping
+            unfit.append((advise(mode), _blame(layer, shifts, members)))
             continue
-        scales = np.outer(values_g + shifts.g, values_a + shifts.a) + shifts.product
-        update[k] = _divided(blocks[k], qa, qg, scales)
+        scales, exponent = _products(values_g + shifts.g, values_a + shifts.a, shifts.product)
+        update[k] = _divided(blocks[k], qa, qg, scales, exponent)
     if unfit:
-        works, cause = max(unfit)
-        state = (
-            f"at damping {worded(damping)}"
-            if isinstance(damping, Relative)
-            else f"at {option('damping', damping)}"
-            if damping
-            else "with no damping"
-        )
-        raise InvalidParameterError(
-            f"{cause}, so the layer cannot be inverted {state}. "
-            f"{option('damping', works)} works in {mode} mode."
-        )
+        works, cause = max(unfit, key=lambda x: math.inf if x[0] is None else x[0])
+        raise _not_invertible(cause, damping, works, f" in {mode} mode")
     shaped = update.reshape(turned.shape)
     return Update(values, swapped(shaped, groups) if transpose else shaped, all_shifts)
 
@@ -99,22 +92,56 @@ def precondition_corrected(
     shift = absolute(damping, float(scales.mean()))
     found = measure_diagonal(corrected)
     if not found.damped(shift).invertible:
-        raise InvalidParameterError(
-            f"the smallest of {corrected.label} is {scales.min():.3g}, so the layer cannot be "
-            f"inverted at damping {shift:g}. {option('damping', working_damping(found))} works."
-        )
+        advise = working_relative_damping if isinstance(damping, Relative) else working_damping
+        cause = f"the smallest of {corrected.label} is {scales.min():.3g}"
+        raise _not_invertible(cause, damping, advise(found))
     turned = swapped(values, groups) if transpose else values
     update = _divided(turned.reshape(shape), right if qa.ndim > 1 else None, left, scales + shift)
     update = update.reshape(turned.shape)
     return Update(values, swapped(update, groups) if transpose else update, [Shifts(product=shift)])
 
 
-def _divided(gradient: Floats, qa: Floats | None, qg: Floats | None, scales: Floats) -> Floats:
-    """QG ((QG^T gradient QA) / scales) QA^T, where None is the identity."""
-    inner = gradient if qg is None else qg.mT @ gradient
+def _not_invertible(
+    cause: str, damping: float, works: float | None, how: str = ""
+) -> InvalidParameterError:
+    """`works` is a damping of the same kind that would do, if there is one."""
+    state = f"at {as_option(damping)}" if damping else "with no damping"
+    if works is None:
+        advice = f"Its mean eigenvalue is not positive, so give {option('damping')}."
+    else:
+        advice = f"{as_option(works)} works{how}."
+    return InvalidParameterError(f"{cause}, so the layer cannot be inverted {state}. {advice}")
+
+
+def _exponent(values: Floats | float) -> int:
+    """Return the e for which the largest of `values`, over 2**e, lies from 1/2 to 1."""
+    return math.frexp(float(np.abs(values).max()))[1]
+
+
+def _products(g: Floats, a: Floats, shift: float) -> tuple[Floats, int]:
+    """Return (S, e) with S * 2**e = outer(g, a) + shift, which may be out of float64's range."""
+    of_g, of_a = _exponent(g), _exponent(a)
+    exponent = max(of_g + of_a, _exponent(shift)) if shift else of_g + of_a
+    products = np.outer(np.ldexp(g, -of_g), np.ldexp(a, of_g - exponent))
+    return products + math.ldexp(shift, -exponent), exponent
+
+
+def _divided(
+    gradient: Floats, qa: Floats | None, qg: Floats | None, scales: Floats, exponent: int = 0
+) -> Floats:
+    """Return QG ((QG^T gradient QA) / (scales * 2**exponent)) QA^T. None is the identity."""
+    of_gradient = _exponent(gradient)
+    inner = np.ldexp(gradient, -of_gradient)
+    inner = inner if qg is None else qg.mT @ inner
     inner = (inner if qa is None else inner @ qa) / scales
     inner = inner if qg is None else qg @ inner
-    return inner if qa is None else inner @ qa.mT
+    inner = inner if qa is None else inner @ qa.mT
+    update = np.ldexp(inner, of_gradient - exponent)
+    if inner.any() and np.abs(update).max() < SMALLEST_NORMAL["float64"]:
+        raise InvalidParameterError(
+            "the update underflows float64. Scale the factors down, or the gradient up."
+        )
+    return update
 
 
 def _decompose(
