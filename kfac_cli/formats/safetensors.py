@@ -25,11 +25,13 @@ TYPES |= {f"F8_{name[7:].upper().removesuffix('FN').removesuffix('FNU')}": name 
 CODES = {name: code for code, name in TYPES.items()}
 
 
-def read(file: File, handles: Handles) -> Node:
+def read(file: File, handles: Handles, offset: int = 0) -> Node:
+    """Return the arrays of the safetensors data that runs from `offset` to the end of `file`."""
     with open(file.path, "rb") as stream:
+        stream.seek(offset)
         length = int.from_bytes(stream.read(8), "little")
         require_header(length)
-        start = 8 + length
+        start = offset + 8 + length
         if start > file.size:
             raise truncated(start, file.size)
         header = json.loads(stream.read(length))

@@ -1,25 +1,22 @@
 """`torch.distributed.checkpoint`: `.metadata` says where in which rank's file each chunk lies."""
 
 import io
-import math
 import os
 import re
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
-
 from kfac_cli.errors import SourceError
+from kfac_cli.formats import safetensors
 from kfac_cli.formats.binary import archive
-from kfac_cli.formats.binary.elements import NARROW, NATIVE, Element
 from kfac_cli.formats.binary.files import File, cause, truncated
-from kfac_cli.formats.binary.strided import Strided, require_shape
+from kfac_cli.formats.binary.strided import require_shape
+from kfac_cli.formats.folders.tiling import tiled
 from kfac_cli.formats.pickles import checkpoint, inert
 from kfac_cli.limits import require_count, require_header
 from kfac_cli.model.arrays import LazyArray, Shape
 from kfac_cli.model.store import Handles
 from kfac_cli.model.tree import Content, Node, Unreadable
-from kfac_cli.model.views import Mosaic
 
 # One for the whole run, or one for each rank if they saved without talking to each other.
 METADATA = re.compile(r"(__\d+)?\.metadata")
@@ -43,13 +40,14 @@ def read(folder: str, names: list[str], handles: Handles) -> Node:
         for key, place in metadata["storage_data"].items():
             places[key.state["fqn"]][_size(key.state.get("offset"))] = place.state
     require_count(len(described))
+    files = _Files(folder, handles)
     for name, facts in described.items():
         node = tree.make(name)
         node.route = tuple(map(str, routes.get(name, ())))
         tensor = inert.name_of(facts) == "TensorStorageMetadata"
         try:
             if tensor:
-                node.add("", _tensor(facts.state, places[name], folder, handles))
+                node.add("", _tensor(name, facts.state, places[name], files))
             else:
                 node.graft(_record(places[name][()], folder, handles))
         except Exception as error:
@@ -70,7 +68,7 @@ def _size(size: Any) -> Shape:
 
 
 def _tensor(
-    facts: dict[str, Any], places: dict[Shape, dict[str, Any]], folder: str, handles: Handles
+    name: str, facts: dict[str, Any], places: dict[Shape, dict[str, Any]], files: "_Files"
 ) -> Content:
     properties, shape = facts["properties"].state, _size(facts["size"])
     dtype = inert.name_of(properties["dtype"] if isinstance(properties, dict) else properties[0])
@@ -79,32 +77,34 @@ def _tensor(
     }
     pieces = []
     for corner, place in places.items():
-        size = sizes.get(corner, ())
-        element = Element.named(dtype) if dtype in NATIVE or dtype in NARROW else None
-        # Saved in the safetensors form, a chunk is its bytes alone.
-        if element and place["length"] == math.prod(size) * element.raw.itemsize:
-            piece: Content | None = Strided(_shard(place, folder), place["offset"], element, size)
-        else:
-            piece = _record(place, folder, handles).content
+        piece = files.chunk(name, place)
         if not isinstance(piece, LazyArray):
             return piece or Unreadable("one of its chunks is no tensor. Save it again.")
+        if (piece.shape, piece.dtype) != (sizes.get(corner, ()), dtype):
+            raise SourceError("one of its chunks is not what .metadata says. Save it again.")
         pieces.append((corner or (0,) * len(shape), piece))
-    _require_tiling(shape, pieces)
-    return pieces[0][1] if len(pieces) == 1 else Mosaic(shape, pieces)
+    return tiled(shape, pieces)
 
 
-def _require_tiling(shape: Shape, pieces: list[tuple[Shape, LazyArray]]) -> None:
-    """Chunks that lie inside, do not overlap and have as many entries as the whole, cover it."""
-    held = sum(piece.size for _, piece in pieces)
-    if held != math.prod(shape) or not pieces:
-        raise SourceError(
-            f"a shard is missing: its chunks hold {held} of {math.prod(shape)} entries."
-        )
-    low = np.array([corner for corner, _ in pieces])
-    high = low + np.array([piece.shape for _, piece in pieces])
-    touched = (np.minimum(high, b) > np.maximum(low, a) for a, b in zip(low, high, strict=True))
-    if (high > shape).any() or any(axes.all(axis=1).sum() > 1 for axes in touched):
-        raise SourceError("its chunks overlap or lie outside it, so .metadata is damaged.")
+class _Files:
+    """The ranks' files of one checkpoint."""
+
+    def __init__(self, folder: str, handles: Handles) -> None:
+        self.folder, self.handles = folder, handles
+        self.safetensors: dict[tuple[File, int], Node] = {}
+
+    def chunk(self, name: str, place: dict[str, Any]) -> Content | None:
+        """Return the chunk of the tensor `name` that lies at `place`."""
+        file, start = _shard(place, self.folder), place["offset"]
+        with file.open() as (descriptor, _):
+            head = os.pread(descriptor, 9, start)
+        if head.startswith(archive.MAGICS[0]) and head[8:] != b"{":
+            return _record(place, self.folder, self.handles).content
+        # In the safetensors form a rank's tensors share one blob, and each is said to lie at its
+        # start. The blob's own header has their places.
+        if (file, start) not in self.safetensors:
+            self.safetensors[file, start] = safetensors.read(file, self.handles, start)
+        return self.safetensors[file, start][name.strip("/")].content
 
 
 def _shard(place: dict[str, Any], folder: str) -> File:
