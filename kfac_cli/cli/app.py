@@ -57,7 +57,8 @@ def _root(
     """Diagnostics for K-FAC: statistics, conditioning and comparisons of dumped matrices.
 
     A source is FILE, FILE:NAME, a folder, or - for a .npy on standard input. kfac reads .npy,
-    .npz, HDF5, safetensors, PyTorch checkpoints (also distributed ones), pickles, Flax and Orbax.
+    .npz, HDF5, MATLAB files, safetensors, PyTorch checkpoints (also distributed ones), pickles,
+    Flax and Orbax.
 
     Exit codes: 0 fine, 1 a gate failed, 2 trouble.
     """

@@ -12,7 +12,7 @@ from kfac_cli.commands.sources import Source, Sources, spread
 from kfac_cli.errors import InvalidParameterError, KfacError
 from kfac_cli.formats.address import STDIN, resolve
 from kfac_cli.formats.binary.files import reading
-from kfac_cli.formats.folders.listing import ARRAY_EXTENSIONS
+from kfac_cli.formats.foreign import ARRAY_EXTENSIONS
 from kfac_cli.model.result import Remark, Said, Skipped
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.store import Address
@@ -23,7 +23,7 @@ MARKED = [re.compile(rf"{word}s?[-_=. ]*(\d+)", re.I) for word in ("step", "(?:c
 OWN = re.compile(
     r"\.metadata|_METADATA|.*\.distcp|optimizer\.(pt|bin)|.*_sharded|(activation|gradient)_\w+\.safetensors"
 )
-READABLE = re.compile(rf"{ARRAY_EXTENSIONS.pattern}|\.(pkl|pickle|bin|tar)$|^[^.]*$|\d$", re.I)
+READABLE = re.compile(rf"{ARRAY_EXTENSIONS.pattern}|\.(bin|tar)$|^[^.]*$|\d$", re.I)
 
 
 class Candidate(NamedTuple):
@@ -49,8 +49,9 @@ class Candidate(NamedTuple):
     @property
     def looks_like_one(self) -> bool:
         """By its extension, or for a folder by a step in its name."""
-        marked = any(x.search(self.title) for x in MARKED) and os.path.isdir(self.source.path)
-        return marked or bool(ARRAY_EXTENSIONS.search(self.family.replace("h#", "h5")))
+        path = self.source.path if isinstance(self.source, Address) else ""
+        marked = any(x.search(self.title) for x in MARKED) and os.path.isdir(path)
+        return marked or bool(ARRAY_EXTENSIONS.search(path))
 
     def open(self, opened: Sources) -> Snapshot:
         return (

@@ -11,6 +11,7 @@ from typing import IO
 from kfac_cli.errors import SourceError
 from kfac_cli.formats import detect
 from kfac_cli.formats.binary.files import reading
+from kfac_cli.formats.foreign import refusal
 from kfac_cli.formats.hdf5.signature import HDF5_MAGIC
 from kfac_cli.formats.numpy import npy
 from kfac_cli.interrupts import on_interrupt
@@ -93,7 +94,7 @@ def _spool(stream: IO[bytes], label: str, handles: Handles) -> str:
         if head.startswith((b"PK", HDF5_MAGIC)) or head[7:9] == b"\0{" or detect.PICKLE.match(head):
             raise SourceError("only a .npy can be piped in. Give this file by its path.")
         if not npy.MAGIC.startswith(head[:6]):
-            raise detect.refusal(head)
+            raise refusal(head)
         copy = handles.get(_Scratch, stream).file
         copy.write(head)
         shutil.copyfileobj(stream, copy, 2**20)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from kfac_cli.errors import SourceError
 from kfac_cli.formats.binary.files import File, OtherFormatError
+from kfac_cli.formats.foreign import PEEK, READS, is_named_for_arrays, refusal
 from kfac_cli.formats.hdf5.signature import MATLAB_MAGIC, superblock_offset
 from kfac_cli.formats.numpy import npy
 from kfac_cli.limits import MAX_ARRAYS, require_count
 from kfac_cli.model.store import Handles
 from kfac_cli.model.tree import Node
 
-READS = "kfac reads .npy, .npz, HDF5, safetensors, PyTorch checkpoints, pickles, msgpack and Orbax."
 PICKLE = re.compile(rb"\x80[\x02-\x05]|\([dl]p\d+\n|c[\w.]+\n\w+\n[pq]|[}\]]q[\x00\x01]")
 # A map whose first key is a short word.
 MSGPACK = re.compile(rb"([\x81-\x8f]|\xde..|\xdf....)(\xa1\w|([\xa2-\xbf]|\xd9.)\w[ -~])", re.S)
@@ -32,18 +32,23 @@ def read_file(path: str, handles: Handles) -> Listing:
     with file.open() as (descriptor, _):
         head = os.pread(descriptor, 512, 0)
         if head and npy.MAGIC.startswith(head[:6]):
-            return Listing(npy.read(file), appended=True)
+            tree = npy.read(file)
+            return Listing(tree, objects=_has_objects(tree), appended=not _has_objects(tree))
         if head.startswith((b"PK\x03\x04", b"PK\x05\x06")) and head[8:9] != b"{":
             return _in_turn([*_zips(file, handles)][::-1])
         if superblock_offset(path) is not None:
             from kfac_cli.formats.hdf5.read import read
 
             return Listing(read(file, handles, matlab=head.startswith(MATLAB_MAGIC)))
+        if head.startswith(b"MATLAB 5"):
+            from kfac_cli.formats import matlab
+
+            return Listing(matlab.read(file))
         if head[8:9] == b"{" and head[7] == 0:
             from kfac_cli.formats import safetensors
 
             return Listing(safetensors.read(file, handles))
-        if PICKLE.match(head) and b"joblib.numpy_pickle" not in head:
+        if PICKLE.match(head):
             from kfac_cli.formats.pickles import bare
 
             return _in_turn(Listing(tree, objects=True) for tree in bare.read(file))
@@ -51,7 +56,12 @@ def read_file(path: str, handles: Handles) -> Listing:
             from kfac_cli.formats import flax
 
             return Listing(flax.read(file), objects=True)
-    raise refusal(head)
+        raise refusal(os.pread(descriptor, PEEK, 0))
+
+
+def _has_objects(tree: Node) -> bool:
+    """Did any of a NumPy file's arrays hold pickled objects?"""
+    return any(node.kind for node in tree.walk())
 
 
 def _zips(file: File, handles: Handles) -> Iterator[Listing]:
@@ -64,9 +74,12 @@ def _zips(file: File, handles: Handles) -> Iterator[Listing]:
         if (tree := checkpoint.read(members)) is not None:
             yield Listing(tree, objects=True)
         elif members and not any(member.name.endswith(".npy") for member in members):
+            if any(is_named_for_arrays(member.name) for member in members):
+                raise SourceError("it is a zip archive of array files. Unpack it first.")
             raise OtherFormatError(f"it is a zip archive with no arrays in it. {READS}")
         else:
-            yield Listing(npz.read(members))
+            tree = npz.read(members)
+            yield Listing(tree, objects=_has_objects(tree))
 
 
 def _in_turn(saves: Iterable[Listing]) -> Listing:
@@ -79,20 +92,3 @@ def _in_turn(saves: Iterable[Listing]) -> Listing:
     for position, save in enumerate([first, *rest]):
         tree.make(str(position)).graft(save.tree)
     return Listing(tree, any(save.objects for save in [first, *rest]))
-
-
-def refusal(head: bytes) -> SourceError:
-    """Why a file that starts with `head` cannot be read."""
-    if not head:
-        return OtherFormatError("it is empty (0 bytes). The step that writes it may have failed.")
-    if head.startswith(b"version https://git-lfs"):
-        return OtherFormatError("it is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if b"joblib.numpy_pickle" in head:
-        return OtherFormatError("it is joblib's format. Save it again with pickle or np.savez.")
-    if head.startswith(b"MATLAB 5"):
-        return OtherFormatError("it is an older MATLAB file. Save it again with save -v7.3.")
-    if head.startswith(b"\x1f\x8b"):
-        return OtherFormatError("it is compressed with gzip. Unpack it first.")
-    if head.startswith((b"\xff\xfe", b"\xfe\xff")) or not re.search(rb"[\x00-\x08\x0e-\x1f]", head):
-        return OtherFormatError(f"it is text, not an array file. Save it with np.save. {READS}")
-    return OtherFormatError(f"it is damaged, truncated or in an unknown format. {READS}")

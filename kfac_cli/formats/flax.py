@@ -8,7 +8,7 @@ import numpy as np
 from kfac_cli.errors import SourceError
 from kfac_cli.formats.binary.elements import NARROW, NATIVE, Element, Encoded, unknown_type
 from kfac_cli.formats.binary.files import File, OtherFormatError
-from kfac_cli.formats.objects import ObjectWalk, Plain
+from kfac_cli.formats.objects import ObjectWalk, Plain, list_content
 from kfac_cli.limits import require_loadable
 from kfac_cli.model.tree import Content, Node, Unreadable, complex_numbers
 
@@ -47,7 +47,7 @@ def read(file: File) -> Node:
                 np.concatenate([c.raw for c in chunks]).reshape(shape), chunks[0].element
             )
         if not isinstance(node, msgpack.ExtType):
-            return None
+            return list_content(node)
         if node.code == SCALAR and isinstance(scalar := array(node), Encoded):
             return scalar.read().item()  # type: ignore[no-any-return]
         unknown = Unreadable(f"it is msgpack's extension {node.code}, which is not Flax's array.")

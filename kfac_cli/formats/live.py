@@ -12,7 +12,7 @@ import numpy as np
 from kfac_cli.errors import InvalidParameterError
 from kfac_cli.formats.binary.elements import unknown_type
 from kfac_cli.formats.binary.files import reading
-from kfac_cli.formats.objects import ObjectWalk, Plain
+from kfac_cli.formats.objects import ObjectWalk, Plain, list_content, written_out
 from kfac_cli.model.arrays import Array, Box, InMemory, LazyArray
 from kfac_cli.model.store import Address, Handles, Store
 from kfac_cli.model.tree import (
@@ -30,8 +30,9 @@ NARROW_FLOATS = "bfloat16", "float8"
 
 
 def open_object(source: Any, label: str, handles: Handles) -> Store:
-    store, array = Store(Address(label, ""), handles), _numbers(source, nested=False)
+    store = Store(Address(label, ""), handles)
     with reading(label):
+        array = None if isinstance(source, tuple) else written_out(source, 0)
         tree = ObjectWalk(_leaf, _children, _kind).tree(source if array is None else array)
     if not (tree.arrays or tree.children or isinstance(source, Mapping | list | tuple)):
         raise InvalidParameterError(
@@ -131,21 +132,12 @@ def _leaf(value: Any) -> Content | Plain | None:
         return item if isinstance(item := value.item(), Plain) else None
     if isinstance(value, enum.Enum):
         return _key(value, 0)
-    return live_array(value if (array := _numbers(value, nested=True)) is None else array)
-
-
-def _numbers(value: Any, nested: bool) -> Array | None:
-    """Numbers written out as an array. Inside a source, a flat list is taken for settings."""
-    first, depth = value, 0
-    while isinstance(first, list) and first and depth < 32:
-        first, depth = first[0], depth + 1
-    if not isinstance(first, int | float | np.number) or (nested and depth < 2):
-        return None
-    try:
-        array = np.array(value)
-    except (ValueError, TypeError, RuntimeError):
-        return None
-    return array if array.dtype.kind in "fiub" else None
+    # A matrix that is typed in may well be of whole numbers, which a saved list seldom is.
+    if isinstance(value, list) and value and isinstance(value[0], list):
+        typed_in = written_out(value, 2)
+        if typed_in is not None:
+            return live_array(typed_in)
+    return list_content(value) or live_array(value)
 
 
 def _kind(value: Any) -> str:

@@ -6,7 +6,7 @@ from kfac_cli.errors import SourceError
 from kfac_cli.formats.address import STDIN, seekable_path
 from kfac_cli.formats.binary.files import reading
 from kfac_cli.formats.detect import Listing, read_file
-from kfac_cli.formats.folders import sharded
+from kfac_cli.formats.folders import rank_shards, sharded
 from kfac_cli.formats.folders.listing import read_folder, read_index
 from kfac_cli.model.store import Address, Handles, Store
 from kfac_cli.model.tree import Node, Origin, Unreadable
@@ -26,6 +26,8 @@ def open_store(address: Address, handles: Handles) -> Store:
             if isinstance(broken := store.tree.content, Unreadable):
                 raise SourceError(broken.reason)
             return store
+        if rank_shards.FILE.fullmatch(os.path.basename(path)):
+            raise SourceError("it holds only one rank's part of each array. Give its folder.")
         if sharded.INDEX.search(path):
             listing = read_index(sharded.weight_map(path), os.path.dirname(path), handles)
         else:

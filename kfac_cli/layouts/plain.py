@@ -27,6 +27,8 @@ FIELDS = {"Q": "eigenvectors", "eigenvalues_": "eigenvalues", "inverse_": "inver
 MOMENTS = re.compile(
     r"(^|/)state/[^/]+/((max_)?exp_avg(_sq)?|exp_inf|square_avg|momentum_buffer|sum)$"
 )
+# Where a trainer keeps lists such as each group's two betas.
+SETTINGS = re.compile(r"(^|/)(param_groups|\w*schedulers?|hyper_parameters|hparams)/")
 
 
 def with_blocks(snapshot: Snapshot, lone: bool) -> Snapshot:
@@ -114,4 +116,5 @@ def _is_parameter(entry: Entry) -> bool:
         or bool(entry.layer)
         or entry.nature is Nature.CONSTANT
         or bool(MOMENTS.search(entry.name))
+        or bool(SETTINGS.search(entry.name))
     )

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,6 +44,18 @@ class Origin(NamedTuple):
 Content = LazyArray | Unreadable | NotNumbers
 MEMORY = "memory"
 COMPLEX = "it holds complex numbers, and kfac works on real ones. Save the real part."
+
+
+SPARSE = Unreadable("it is a sparse matrix, which kfac does not read. Save matrix.toarray().")
+
+
+def is_sparse_storage(keys: Collection[str]) -> bool:
+    """Are these the names under which SciPy and its kin keep the parts of a sparse matrix?"""
+    held = set(keys)
+    if {"data", "indices", "indptr"} <= held:
+        return True
+    places = {"row", "col"} <= held or "coords" in held or "offsets" in held
+    return places and {"data", "shape"} <= held
 
 
 def complex_numbers(shape: Shape | None) -> Unreadable:

@@ -161,7 +161,7 @@ def test_in_place_leaves_links_alone(kfac):
 
 
 def test_an_unreadable_array_is_left_out_only_on_request(kfac):
-    np.savez("f.npz", A=np.eye(2), config=np.array({"lr": 1}))
+    np.savez("f.npz", A=np.eye(2), config=np.zeros(3, "V1"))
     line = "regularize f.npz --damping 1 --force"
     assert kfac(line, "-o", "out.h5").refused("config", "--exclude")
     assert kfac(line, "--exclude", "config", "-o", "f.npz").refused("would lose config")

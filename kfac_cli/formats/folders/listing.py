@@ -1,7 +1,6 @@
 """A folder's array files, listed as one source."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -9,18 +8,12 @@ from typing import NamedTuple
 
 from kfac_cli.formats.binary.files import OtherFormatError, cause
 from kfac_cli.formats.detect import Listing, read_file
-from kfac_cli.formats.folders import sharded
+from kfac_cli.formats.folders import rank_shards, sharded
+from kfac_cli.formats.foreign import is_named_for_arrays
 from kfac_cli.limits import require_count, require_nesting
 from kfac_cli.model.store import Handles, Stray
 from kfac_cli.model.tree import Node, Unreadable
 from kfac_cli.text import join, natural, stem
-
-# A file with one of these that cannot be read is an error. Any other is passed over.
-ARRAY_EXTENSIONS = re.compile(
-    r"\.(npy|npz|h5|hdf5?|mat|safetensors|pth?|pth\.tar|ckpt|msgpack)$"
-    r"|(state_dict|model|optimizer)[^/]*\.bin$",
-    re.I,
-)
 
 
 class Member(NamedTuple):
@@ -60,11 +53,12 @@ class _Walk:
 
             return self._add(relative, lambda: Listing(orbax.read(real, self.handles), True), True)
         taken = {*self._distributed(relative, real, files), *self._indexed(relative, real, files)}
+        taken.update(self._rank_shards(relative, real, [x for x in files if x not in taken]))
         for path in (join(relative, name) for name in files if name not in taken):
             # Hidden files are editors' copies, version control and unfinished writes.
             if not os.path.basename(path).startswith("."):
                 self._add(path, partial(read_file, os.path.join(self.folder, path), self.handles))
-            elif ARRAY_EXTENSIONS.search(path):
+            elif is_named_for_arrays(path):
                 self._pass_over(path, "it is a hidden file.")
         for entry in entries:
             if entry.is_dir() and not entry.name.startswith("."):
@@ -78,6 +72,13 @@ class _Walk:
         if owned := distributed.owned(files):
             read = partial(distributed.read, real, owned, self.handles)
             self._add(relative, lambda: Listing(read(), objects=True), spread=True)
+        return owned
+
+    def _rank_shards(self, relative: str, real: str, files: list[str]) -> list[str]:
+        owned = [name for name in files if rank_shards.FILE.fullmatch(name)]
+        if owned:
+            read = partial(rank_shards.read, real, owned, self.handles)
+            self._add(relative, lambda: Listing(read()), spread=True)
         return owned
 
     def _indexed(self, relative: str, real: str, files: list[str]) -> list[str]:
@@ -103,7 +104,7 @@ class _Walk:
             member = Member(path, read(), spread)
         except Exception as error:
             foreign = isinstance(error, OtherFormatError | FileNotFoundError)
-            if foreign and not spread and not ARRAY_EXTENSIONS.search(path):
+            if foreign and not spread and not is_named_for_arrays(path):
                 return self._pass_over(path, cause(error))
             broken = Listing(Node().add("", Unreadable(cause(error), container=True)))
             member = Member(blamed or path, broken, spread and not blamed)

@@ -18,7 +18,15 @@ from kfac_cli.formats.hdf5.metadata import attributes, fetch, portable
 from kfac_cli.limits import require_count, require_nesting
 from kfac_cli.model.arrays import InMemory
 from kfac_cli.model.store import Handles
-from kfac_cli.model.tree import Content, Node, NotNumbers, Unreadable, complex_numbers
+from kfac_cli.model.tree import (
+    SPARSE,
+    Content,
+    Node,
+    NotNumbers,
+    Unreadable,
+    complex_numbers,
+    is_sparse_storage,
+)
 from kfac_cli.model.views import Permuted
 from kfac_cli.spelling import option
 
@@ -95,8 +103,10 @@ class _Walk:
     def _content(self, place: _Place) -> Content | None:
         dataset = place.node
         if not isinstance(dataset, h5py.Dataset):
-            sparse = "MATLAB_sparse" in dataset.attrs
-            return Unreadable("it is a sparse matrix. Save full() of it.") if sparse else None
+            if "MATLAB_sparse" in dataset.attrs:
+                return Unreadable("it is a sparse matrix. Save full() of it.")
+            is_group = isinstance(dataset, h5py.Group)
+            return SPARSE if is_group and is_sparse_storage(dataset) else None
         dtype, shape = dataset.dtype.base, dataset.shape
         matlab = self.matlab or h5py.h5a.exists(dataset.id, b"MATLAB_class")
         if shape is None:

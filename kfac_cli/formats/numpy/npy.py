@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Iterable
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -13,19 +13,17 @@ from kfac_cli.errors import SourceError
 from kfac_cli.formats.binary.elements import BFLOAT16, FLOAT8, UNTYPED_BYTE, Element, encode
 from kfac_cli.formats.binary.files import File, truncated
 from kfac_cli.formats.binary.strided import Bytes, Strided, c_strides, require_shape
-from kfac_cli.limits import MAX_NPY_HEADER, require_header
-from kfac_cli.model.arrays import Array, LazyArray, row_boxes
+from kfac_cli.limits import MAX_NPY_HEADER, require_count, require_header, require_loadable
+from kfac_cli.model.arrays import Array, LazyArray, Shape, row_boxes
 from kfac_cli.model.tree import Content, Node, NotNumbers, Unreadable, complex_numbers
 
 MAGIC = b"\x93NUMPY"
-OBJECTS = (
-    "it is an object array, which is stored as a pickle, and kfac never unpickles. "
-    "Save each matrix as its own numeric array, as np.savez does."
-)
 
 
 def read(file: File) -> Node:
-    found, start = Node(), 0
+    """Return the file's one array, or each of several under its position."""
+    saves: list[Node] = []
+    start = 0
     with open(file.path, "rb") as stream:
         while start < file.size:
             stream.seek(start)
@@ -35,13 +33,22 @@ def read(file: File) -> Node:
                     "array, so its header may be wrong. Save it again."
                 )
             stream.seek(start)
-            array, start = parse(stream, file, file.size)
-            found.add(str(found.arrays), array)
-    return found if found.arrays > 1 else Node().add("", array)
+            saved, start = parse(stream, file, file.size)
+            saves.append(saved)
+            require_count(len(saves))
+    if len(saves) == 1:
+        return saves[0]
+    found = Node()
+    for position, saved in enumerate(saves):
+        found.make(str(position)).graft(saved)
+    return found
 
 
-def parse(stream: IO[bytes], data: Bytes, size: int) -> tuple[Content, int]:
-    """The array whose header `stream` is at, and where it ends among the `size` bytes of `data`."""
+def parse(stream: IO[bytes], data: Bytes, size: int) -> tuple[Node, int]:
+    """Return the array whose header `stream` is at, and its end among the `size` bytes of `data`.
+
+    An object array, which is how `np.save` keeps a dict, gives a tree of all that it holds.
+    """
     start = stream.tell()
     lead = stream.read(12)
     prefix = 10 if lead[6:7] == b"\x01" else 12
@@ -59,14 +66,33 @@ def parse(stream: IO[bytes], data: Bytes, size: int) -> tuple[Content, int]:
     text = re.sub(rb"'[<|]f1'", b"'|V1'", text)  # as ml_dtypes saves float8_e5m2
     shape, fortran, dtype = reader(io.BytesIO(length + text), max_header_size=MAX_NPY_HEADER)
     if dtype.hasobject:
-        # Its pickle has no length of its own, so whatever follows it is lost with it.
-        return Unreadable(OBJECTS), size
-    require_shape(shape)
-    strides = c_strides(shape[::-1])[::-1] if fortran else None
-    array = Strided(data, stream.tell(), Element.of(dtype), shape, strides)
-    end = array.offset + array.stored_bytes
+        return _objects(stream, size)
+    array, end = _array(data, stream.tell(), dtype, shape, fortran)
     if end > size:
         raise truncated(end, size)
+    return Node().add("", array), end
+
+
+def _objects(stream: IO[bytes], size: int) -> tuple[Node, int]:
+    """Read the pickle that `stream` is at as data. No code runs."""
+    from kfac_cli.formats.pickles import bare, inert, walk
+
+    start = stream.tell()
+    require_loadable(size - start)
+    rest = io.BytesIO(stream.read())
+    tree = walk.tree_of(inert.load(rest)[0], bare.embedded_storage)
+    if not tree.arrays:
+        tree.add("", NotNumbers("an object array of settings or text"))
+    return tree, start + rest.tell()
+
+
+def _array(
+    data: Bytes, offset: int, dtype: np.dtype[Any], shape: Shape, fortran: bool
+) -> tuple[Content, int]:
+    require_shape(shape)
+    strides = c_strides(shape[::-1])[::-1] if fortran else None
+    array = Strided(data, offset, Element.of(dtype), shape, strides)
+    end = array.offset + array.stored_bytes
     if dtype.kind == "c":
         return complex_numbers(shape), end
     if dtype == "V1":

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from kfac_cli.errors import SourceError
 from kfac_cli.formats.binary.files import OtherFormatError
+from kfac_cli.formats.foreign import JOBLIB, JOBLIB_MODULE
 
 
 class Inert:
@@ -60,7 +61,10 @@ class _Unpickler(pickle.Unpickler):
             self.stand_ins[origin] = type("Inert", (Inert,), {"origin": origin})
         return self.stand_ins[origin]
 
-    def persistent_load(self, key: Any) -> Reference:
+    def persistent_load(self, key: Any) -> Any:
+        # PyTorch's older format saves a module's class with its source code, which is not needed.
+        if isinstance(key, tuple) and key[:1] == ("module",):
+            return key[1]
         self.references.append(Reference(key))
         return self.references[-1]
 
@@ -72,6 +76,9 @@ def load(stream: io.BytesIO) -> tuple[Any, list[Reference]]:
     # The unpickler allocates what a length or a memo index asks for, so test those first.
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+            # joblib puts an array's bytes amid the pickle, where they would look like damage.
+            if isinstance(argument, str) and argument.partition(" ")[0] == JOBLIB_MODULE:
+                raise SourceError(JOBLIB)
             most = {"PUT": count + 1, "LONG_BINPUT": count + 1, "FRAME": size}.get(opcode.name)
             if most is not None and int(argument or 0) > most:
                 raise ValueError(opcode.name)

@@ -31,7 +31,8 @@ def leaf(node: Inert) -> Content | Plain | None:
 
 def items(node: Inert) -> list[Any] | None:
     """The objects in an object array."""
-    return list(node.state[4]) if name_of(node) == "_reconstruct" and node.state else None
+    held = node.state[4] if name_of(node) == "_reconstruct" and node.state else None
+    return held if isinstance(held, list) else None
 
 
 def _array(shape: tuple[int, ...], described: Inert, fortran: bool, data: Any) -> Content | None:

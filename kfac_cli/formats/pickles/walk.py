@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kfac_cli.formats.objects import ObjectWalk, Plain
+from kfac_cli.formats.objects import ObjectWalk, Plain, list_content, written_out
 from kfac_cli.formats.pickles import ndarrays
 from kfac_cli.formats.pickles.inert import Inert, Reference, name_of
 from kfac_cli.formats.pickles.tensors import Storage, Tensors
-from kfac_cli.model.tree import Content, Node, Unreadable
+from kfac_cli.model.arrays import UNNAMED, InMemory
+from kfac_cli.model.tree import SPARSE, Content, Node, Unreadable
 
+SPARSE_PACKAGES = "scipy.sparse.", "sparse.", "jax.experimental.sparse.", "cupyx.scipy.sparse."
 SCALARS = str, int, float, bytes, type(None)
 
 
@@ -18,15 +20,42 @@ def tree_of(saved: Any, storage: Callable[[Any], Storage]) -> Node:
     def leaf(node: Any) -> Content | Plain | None:
         if isinstance(node, Reference) or name_of(node) == "_load_from_bytes":
             return storage(node).whole()
-        origin = node.origin if isinstance(node, Inert) else ""
+        if not isinstance(node, Inert):
+            return _written_array(node) if id(node) in data else list_content(node, _number)
+        origin = node.origin
+        if _is_sparse(node):
+            return SPARSE
+        if origin.startswith("numpy.") and (items := ndarrays.items(node)) and node.state[1]:
+            data.update(id(item) for item in items)
+            if (flat := written_out(items, 1, _number)) is not None and flat.ndim == 1:
+                return InMemory(flat.reshape(node.state[1]), UNNAMED)
         if origin.startswith(("numpy.", "jax.")):
             return ndarrays.leaf(node)
         if origin.startswith("array.") and {"f", "d"} & {*map(str, node.arguments[:2])}:
             return Unreadable("it is an array.array. Save np.asarray of it.")
         return tensors.rebuilt(name_of(node), node.arguments) if origin[:6] == "torch." else None
 
+    # The whole pickle and an object array's items are data, so any list of numbers there is too.
+    data = {id(saved)}
     tensors = Tensors(storage, leaf)
     return ObjectWalk(leaf, _children, _kind).tree(saved)
+
+
+def _written_array(node: Any) -> Content | None:
+    array = written_out(node, 1, _number)
+    return None if array is None else InMemory(array, UNNAMED)
+
+
+def _number(item: Any) -> Any:
+    """The value of a NumPy scalar. Anything else stays as it is."""
+    is_scalar = isinstance(item, Inert) and item.origin.startswith("numpy.")
+    return ndarrays.leaf(item) if is_scalar and name_of(item) == "scalar" else item
+
+
+def _is_sparse(node: Inert) -> bool:
+    """The oldest protocols name an object's class in an argument of the function that makes it."""
+    maker = node.arguments[0] if name_of(node) == "_reconstructor" and node.arguments else node
+    return str(getattr(maker, "origin", "")).startswith(SPARSE_PACKAGES)
 
 
 def _kind(node: Any) -> str:

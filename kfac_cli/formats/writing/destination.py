@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from kfac_cli.errors import KfacError, OutputError, SourceError
 from kfac_cli.formats.address import resolve
 from kfac_cli.formats.binary.files import OtherFormatError
-from kfac_cli.formats.detect import read_file
+from kfac_cli.formats.detect import Listing, read_file
 from kfac_cli.formats.hdf5.signature import MATLAB_MAGIC, superblock_offset
 from kfac_cli.formats.numpy import npy
 from kfac_cli.formats.writing import atomic
 from kfac_cli.model.arrays import LazyArray
 from kfac_cli.model.store import Handles
-from kfac_cli.model.tree import NotNumbers
+from kfac_cli.model.tree import Node, NotNumbers
 from kfac_cli.spelling import option
 from kfac_cli.text import join, some
 
@@ -90,7 +90,13 @@ class Destination(NamedTuple):
                     return
             require_writable(self.path, self.force)
             with Handles() as handles:
-                held = list(read_file(self.path, handles).tree.leaves()) if is_input else []
+                listing = read_file(self.path, handles) if is_input else Listing(Node())
+            held = list(listing.tree.leaves())
+            if listing.objects:
+                raise OutputError(
+                    f"{self.path} is also an input, and replacing it would lose the objects and "
+                    "settings that are saved with its arrays. Write to another file."
+                )
             if any(inputs[path] for path in within):
                 raise OutputError(
                     f"{self.path} is also an input, and replacing it would lose the rest of the "
