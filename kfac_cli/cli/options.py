@@ -133,7 +133,7 @@ def _output(
 def _layer(
     kernel: Annotated[str | None, Option(metavar="K", help="Kernel size: 3, or 3x2.")] = None,
     stride: Annotated[str, Option(metavar="S", help="Stride: 2, or 2x1.")] = "1",
-    padding: Annotated[str, Option(metavar="P", help="On each side: 1, 1x0, or same.")] = "0",
+    padding: Annotated[str, Option(metavar="P", help="On each side: 1, 1x0, same or valid.")] = "0",
     dilation: Annotated[str, Option(metavar="D", help="Dilation: 2, or 2x1.")] = "1",
     spatial_dims: Annotated[
         int | None, Option(metavar="1|2|3", help="[default: 2, unless the shapes rule that out]")

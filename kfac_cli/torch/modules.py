@@ -43,6 +43,8 @@ def describe(module: Any, inputs: Shape, outputs: Shape) -> dict[str, Any]:
         if len(inputs) != AXES[kind] + 2:
             raise Unrecordable("its input has no axis of examples.")
         facts |= {"kernel": module.kernel_size} | {key: getattr(module, key) for key in GEOMETRY}
+        if facts["padding"] == "valid":
+            facts["padding"] = (0,) * AXES[kind]
         sizes = convolution(facts, kind).over(AXES[kind]).output_size(inputs[2:])
         if module.transposed:
             # A call may set it, through output_size.

@@ -2,7 +2,8 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,13 +14,14 @@ from torch.utils.module_tracker import ModuleTracker
 
 from kfac_cli.core.precision import HALF
 from kfac_cli.core.samples.factors import require_grad_scale
-from kfac_cli.errors import InvalidParameterError, NothingFoundError
+from kfac_cli.errors import InvalidParameterError, NothingFoundError, OutputError
 from kfac_cli.formats.hdf5.recording import RecordingFile
 from kfac_cli.globs import Globs, Names, selects, unmatched
 from kfac_cli.model.arrays import Array, Shape
 from kfac_cli.model.recording import AXES
 from kfac_cli.text import nearest, some
 from kfac_cli.torch.axes import Pass, arrange
+from kfac_cli.torch.hooks import attach
 from kfac_cli.torch.modules import Unrecordable, base, describe, has_own_forward, own
 
 NEXT = "Call recording.next(grad_scale=..., mask=...) before it."
@@ -64,12 +66,14 @@ class Recorder:
         self._layers: list[Layer] = []
         self._pass, self._last, self._closed = Pass(1.0, None), Pass(1.0, None), False
         self._tracker = ModuleTracker()
+        self._failure: OutputError | None = None
         self._choose(select, exclude, sequence_first)
 
     def next(self, *, grad_scale: float, mask: Any = None) -> None:
         """Give the settings of the batch that follows."""
         if self._closed:
             raise InvalidParameterError("the recording has ended. Call next inside the with block.")
+        self._raise_failure()
         require_grad_scale(grad_scale := float(grad_scale))
         if mask is not None:
             mask = _host(torch.as_tensor(mask))
@@ -104,13 +108,11 @@ class Recorder:
     def attach(self) -> None:
         for module in self._model.modules():
             if module is self._model or getattr(module, "batch_first", None) is False:
-                self._handles.append(
-                    module.register_forward_pre_hook(self._enter, with_kwargs=True)
-                )
+                attach(module.register_forward_pre_hook, self._enter, self._handles)
         for layer in self._layers:
             # First, so that it sees the output before another hook changes it.
-            hook, options = partial(self._leave, layer), {"prepend": True, "with_kwargs": True}
-            self._handles.append(layer.module.register_forward_hook(hook, **options))
+            register = partial(layer.module.register_forward_hook, prepend=True)
+            attach(register, partial(self._leave, layer), self._handles)
 
     def close(self) -> None:
         self._closed = True
@@ -120,6 +122,7 @@ class Recorder:
     def finish(self) -> None:
         """Settle what is known of each module, now that no more will come."""
         self.close()
+        self._raise_failure()
         for layer in self._layers:
             if layer.name not in self.skipped and not layer.facts:
                 self.skipped[layer.name] = (
@@ -154,6 +157,27 @@ class Recorder:
             self.notes[layer.name] = layer.facts["note"] = " ".join(notes)
         self._file.describe(layer.name, layer.facts)
 
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    @contextmanager
+    def _guarded(self, layer: Layer) -> Iterator[None]:
+        """Keep whatever goes wrong in recording `layer` from breaking the model's own pass."""
+        try:
+            yield
+        except Unrecordable as why:
+            self.skipped[layer.name] = str(why)
+        except OutputError as error:
+            # Raised inside backward, it would leave the model with half of its gradients.
+            self._failure = self._failure or error
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+            self.skipped[layer.name] = f"its values could not be taken ({cause})."
+
+    def _is_over_for(self, layer: Layer) -> bool:
+        return self._closed or self._failure is not None or layer.name in self.skipped
+
     def _current(self) -> Pass:
         """A forward after a backward begins a pass, unless it is a checkpoint's, inside that."""
         if self._pass.seen and not self._tracker.is_bw:
@@ -170,18 +194,23 @@ class Recorder:
             step.turned = x.shape[1]
 
     def _leave(self, layer: Layer, module: Any, args: Any, kwargs: Any, output: Any) -> Any:
-        step, x, layer.ran = self._current(), _first_tensor([args, kwargs]), True
-        if layer.name in self.skipped:
+        step = self._current()
+        layer.ran = True
+        if not self._is_over_for(layer):
+            with self._guarded(layer):
+                return self._watch(layer, step, module, _first_tensor([args, kwargs]), output)
+        return None
+
+    def _watch(self, layer: Layer, step: Pass, module: Any, x: Any, output: Any) -> Any:
+        """Keep the input `x`, and wait for the gradient of `output`. Return what replaces that."""
+        if x is None or not torch.is_tensor(output) or x.is_nested or output.is_complex():
+            raise Unrecordable("its input or its output is no dense tensor of real numbers.")
+        if not output.requires_grad or not output.numel():
             return None
-        try:
-            if x is None or not torch.is_tensor(output) or x.is_nested or output.is_complex():
-                raise Unrecordable("its input or its output is no dense tensor of real numbers.")
-            if not output.requires_grad or not output.numel():
-                return None
-            facts = describe(module, tuple(x.shape), tuple(output.shape))
-        except Unrecordable as why:
-            self.skipped[layer.name] = str(why)
-            return None
+        for tensor in (x, output, *own(module).values()):
+            _whole(tensor)
+        facts = describe(module, tuple(x.shape), tuple(output.shape))
+        held = [_host(x)]
         if (precision := str(output.dtype).removeprefix("torch.")) in HALF:
             facts["precision"] = precision
         step.shape = step.shape or tuple(x.shape)
@@ -191,22 +220,18 @@ class Recorder:
             if wanted and role not in layer.passes:
                 layer.passes[role] = set()
                 self._handles.append(parameter.register_hook(partial(self._summed, layer, role)))
-        self._handles.append(
-            output.register_hook(partial(self._back, layer, step, facts, [_host(x)]))
-        )
+        self._handles.append(output.register_hook(partial(self._back, layer, step, facts, held)))
         # A change in place to a view, as a Linear's output may be, would bypass the hook.
         return output.clone()
 
     def _back(self, layer: Layer, step: Pass, facts: Any, held: list[Array], grad: Any) -> None:
         with self._lock:
-            if grad is None or layer.name in self.skipped:
+            if grad is None or self._is_over_for(layer):
                 return
             if not (step.announced or step.seen):
                 _require_like(step, self._last)
-            try:
+            with self._guarded(layer):
                 self._write(layer, step, facts, held, grad)
-            except Unrecordable as why:
-                self.skipped[layer.name] = str(why)
             step.seen.add(layer.name)
             self._last = step
 
@@ -233,9 +258,9 @@ class Recorder:
         layer.passes.setdefault("samples", set()).add(step)
 
     def _summed(self, layer: Layer, role: str, grad: Any) -> None:
-        with self._lock:
-            if grad is not None and layer.name not in self.skipped:
-                values = _host(grad.to_dense(), self._pass.grad_scale)
+        with self._lock, self._guarded(layer):
+            if grad is not None and not self._is_over_for(layer):
+                values = _host(_whole(grad).to_dense(), self._pass.grad_scale)
                 self._file.add(layer.name, f"{role}_grad", values)
                 layer.passes[role].add(self._pass)
 
@@ -258,8 +283,23 @@ def _first_tensor(node: Any) -> Any:
     return node if torch.is_tensor(node) else None
 
 
+def _whole(tensor: Any) -> Any:
+    """Return `tensor`, or a DTensor's own values if this rank has all of them."""
+    if not hasattr(tensor, "placements"):
+        return tensor
+    # Gathering it is a collective call, which would hang unless every rank made it.
+    local = tensor.detach().to_local()
+    summed = tensor.device_mesh.size() > 1 and any(p.is_partial() for p in tensor.placements)
+    if summed or local.shape != tensor.shape:
+        raise Unrecordable(
+            "it is tensor-parallel, so this rank holds only a part of it. Record a copy of the "
+            "model that is not parallelised."
+        )
+    return local
+
+
 def _host(tensor: Any, scale: float = 1.0) -> Array:
     """A copy on the CPU. Floats have at least 32 bits, so that scaling them does not overflow."""
     wide = tensor.is_floating_point() and tensor.element_size() < 4
-    copy = tensor.detach().to("cpu", torch.float32 if wide else tensor.dtype, copy=True)
+    copy = _whole(tensor).detach().to("cpu", torch.float32 if wide else tensor.dtype, copy=True)
     return np.asarray((copy if scale == 1 else copy.mul_(scale)).numpy())

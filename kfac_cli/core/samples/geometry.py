@@ -13,7 +13,7 @@ from kfac_cli.text import dims
 
 Sizes = tuple[int, ...]
 SizesLike = int | str | Iterable[int]
-SAME = "same"
+SAME, VALID = "same", "valid"
 
 
 def _parts(value: SizesLike) -> list[object]:
@@ -56,11 +56,12 @@ class Convolution(NamedTuple):
     def over(self, axes: int) -> "Geometry":
         if axes not in (1, 2, 3):
             raise InvalidParameterError(f"{option('spatial_dims')} must be 1, 2 or 3, not {axes}.")
-        same = isinstance(self.padding, str) and self.padding.lower() == SAME
+        word = self.padding.lower() if isinstance(self.padding, str) else None
+        same = word == SAME
         geometry = Geometry(
             None if self.kernel is None else sizes("kernel", self.kernel, 1, axes),
             sizes("stride", self.stride, 1, axes),
-            None if same else sizes("padding", self.padding, 0, axes),
+            None if same else sizes("padding", 0 if word == VALID else self.padding, 0, axes),
             sizes("dilation", self.dilation, 1, axes),
             choose(PaddingMode, "padding_mode", self.padding_mode),
             bool(self.transposed),

@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 from kfac_cli import __version__
+from kfac_cli.formats.hdf5.shield import ShieldedFile, open_shielded
 from kfac_cli.formats.writing import atomic
 from kfac_cli.formats.writing.destination import require_writable, writing
 from kfac_cli.model.arrays import Array, Shape, extent, row_boxes
@@ -25,13 +26,23 @@ class Appended(NamedTuple):
 
 
 class RecordingFile:
-    def __init__(self, file: Any, label: str) -> None:
-        self.file, self.label = file, label
+    """An open recording. Each method raises OutputError if the disk has failed."""
+
+    def __init__(self, file: Any, shield: ShieldedFile, label: str) -> None:
+        self.file = file
+        self.shield = shield
+        self.label = label
         self.batches = defaultdict[str, list[Appended]](list)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with writing(self.label):
+            yield
+            self.shield.raise_failure()
 
     def append(self, name: str, inputs: Array, grads: Array, batch: Appended) -> None:
         """Add a batch's examples. The shorter of it and the earlier ones is padded with zeros."""
-        with writing(self.label):
+        with self._writing():
             group = self.file.require_group(name)
             for role, values in (("input", inputs), ("grad_output", grads)):
                 if role not in group:
@@ -49,7 +60,7 @@ class RecordingFile:
 
     def add(self, name: str, role: str, values: Array) -> None:
         """Add `values` to a sum."""
-        with writing(self.label):
+        with self._writing():
             group = self.file.require_group(name)
             if role in group:
                 group[role][...] += values
@@ -57,14 +68,14 @@ class RecordingFile:
                 group[role] = values
 
     def remove(self, name: str) -> None:
-        with writing(self.label):
+        with self._writing():
             self.file.pop(name, None)
 
     def describe(self, name: str, attributes: Mapping[str, Any]) -> None:
         """Finish a module: its attributes, and a mask if any of its positions is padding."""
         batches = self.batches[name]
         grid = tuple(map(max, zip(*(x.grid[1:] for x in batches), strict=True)))
-        with writing(self.label):
+        with self._writing():
             self.file[name].attrs.update(attributes)
             if any(x.mask is not None or x.grid[1:] != grid for x in batches):
                 parts = [np.zeros((x.grid[0], *grid), np.uint8) for x in batches]
@@ -73,7 +84,7 @@ class RecordingFile:
                 self.file[name]["mask"] = np.concatenate(parts)
 
     def finish(self, skipped: Mapping[str, str]) -> None:
-        with writing(self.label):
+        with self._writing():
             self.file.attrs.update({VERSION_KEY: VERSION, "kfac_version": __version__})
             if skipped:
                 self.file.attrs.update({SKIPPED: [*skipped], REASONS: [*skipped.values()]})
@@ -86,8 +97,8 @@ def new_recording(path: str, force: bool) -> Iterator[RecordingFile]:
         with writing(path):
             require_writable(path, force or _replaceable(path))
             stream = stack.enter_context(atomic.replacing(os.path.realpath(path)))
-            file = stack.enter_context(h5py.File(stream, "w", libver=("v108", "latest")))
-        yield RecordingFile(file, path)
+            file, shield = stack.enter_context(open_shielded(stream))
+        yield RecordingFile(file, shield, path)
         with writing(path):
             stack.close()
 

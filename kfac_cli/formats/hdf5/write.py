@@ -1,8 +1,6 @@
 """Adds arrays to an HDF5 file. It works on the private copy that `atomic` provides."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from typing import IO, Any
 
 import h5py
@@ -12,6 +10,7 @@ from kfac_cli.errors import OutputError
 from kfac_cli.formats.binary.elements import NARROW
 from kfac_cli.formats.binary.files import File
 from kfac_cli.formats.hdf5.guard import idle, open_file
+from kfac_cli.formats.hdf5.shield import ShieldedFile, open_shielded
 from kfac_cli.model.arrays import LazyArray, row_boxes
 from kfac_cli.model.tree import NotNumbers
 from kfac_cli.spelling import option
@@ -53,34 +52,16 @@ def write(
     attributes: Mapping[str, dict[str, Any]],
 ) -> None:
     """Write into `stream`, which is empty or holds an HDF5 file. Taken names are replaced."""
-    mode = "r+" if stream.seek(0, os.SEEK_END) else "w"
-    # The 1.8 format is the oldest that holds attributes of any size.
-    with _first_failure(), h5py.File(stream, mode, libver=("v108", "latest")) as file:
+    with open_shielded(stream) as (file, shield):
         for name, array in items:
             if taken := _obstacle(file, name):
                 del file[taken]
-            _write_dataset(file, name, array)
+            _write_dataset(file, name, array, shield)
         for name, values in attributes.items():
             if values:
                 node = file[name or "/"] if (name or "/") in file else file.create_group(name)
                 # A group that was already there keeps its own.
                 node.attrs.update({key: v for key, v in values.items() if key not in node.attrs})
-
-
-@contextmanager
-def _first_failure() -> Iterator[None]:
-    """Raise the full disk or the interrupt that stopped a write, not what followed from it.
-
-    HDF5 goes on calling the stream while that exception is pending, and from Python 3.13 each
-    such call wraps it in a SystemError.
-    """
-    try:
-        yield
-    except SystemError as error:
-        first: BaseException = error
-        while isinstance(first, SystemError) and first.__cause__:
-            first = first.__cause__
-        raise first from None
 
 
 def _obstacle(file: Any, name: str) -> str | None:
@@ -98,7 +79,9 @@ def _obstacle(file: Any, name: str) -> str | None:
     return path
 
 
-def _write_dataset(file: Any, name: str, array: LazyArray | NotNumbers) -> None:
+def _write_dataset(
+    file: Any, name: str, array: LazyArray | NotNumbers, shield: ShieldedFile
+) -> None:
     if isinstance(array, NotNumbers):
         values = np.asarray(array.fetch and array.fetch())
         if values.dtype.kind in "Mm":
@@ -109,3 +92,4 @@ def _write_dataset(file: Any, name: str, array: LazyArray | NotNumbers) -> None:
     dataset = file.create_dataset(name, array.shape, dtype)
     for box in row_boxes(array.shape, 2**20):
         dataset[box] = array.read(box)
+        shield.raise_failure()

@@ -26,7 +26,7 @@ def replacing(path: str, kept: AbstractContextManager[None] | None = None) -> It
 
     with on_interrupt(remove):
         try:
-            with open(temporary, "x+b") as stream:
+            with _new_file(temporary) as stream:
                 if before:
                     shutil.copymode(path, temporary)
                 if kept:
@@ -44,6 +44,19 @@ def replacing(path: str, kept: AbstractContextManager[None] | None = None) -> It
                 os.replace(temporary, path)
         finally:
             remove()
+
+
+@contextmanager
+def _new_file(path: str) -> Iterator[IO[bytes]]:
+    stream = open(path, "x+b")  # noqa: SIM115
+    try:
+        yield stream
+    except BaseException:
+        # Closing tries a failed write again, and must not replace the first error with its own.
+        with suppress(OSError):
+            stream.close()
+        raise
+    stream.close()
 
 
 @contextmanager

@@ -1,0 +1,112 @@
+"""Recording never breaks the training that it watches."""
+
+import copy
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import kfac_cli
+from tests.support import load_h5
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def python(script):
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_full_disk_is_an_error_and_training_goes_on(torch, kfac):
+    printed = python("""
+        import gc, os, resource, torch, kfac_cli
+        model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
+        x = torch.randn(8192, 64)
+        expected = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+
+        def record():
+            model.zero_grad()
+            with kfac_cli.torch.record(model, "r.h5", grad_scale=1):
+                model(x).sum().backward()
+
+        record()
+        earlier = open("r.h5", "rb").read()
+        for room in (0, 100, 5000, 10**6, 10**7, len(earlier) - 10):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
+            try:
+                record()
+            except kfac_cli.OutputError as error:
+                print(error)
+            gc.collect()
+            assert all(torch.equal(p.grad, g) for p, g in zip(model.parameters(), expected))
+            assert os.listdir() == ["r.h5"] and open("r.h5", "rb").read() == earlier
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        record()
+    """)
+    assert printed == "cannot write r.h5: File too large. Nothing was changed.\n" * 6
+    assert kfac("factors r.h5").code == 0
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_valid_padding(torch, kfac, axes):
+    model = getattr(torch.nn, f"Conv{axes}d")(2, 3, 2, padding="valid")
+    with kfac_cli.torch.record(model, "r.h5", grad_scale=1):
+        model(torch.randn(4, 2, *[5] * axes)).square().sum().backward()
+    assert "Rebuilt autograd's gradient of 1 module" in kfac("factors r.h5").out
+    arrays = f"r.h5:model/input r.h5:model/grad_output --kernel 2 --spatial-dims {axes} --json"
+    valid, zero = (kfac(f"conv-stat {arrays} --padding {x}").row for x in ("valid", "0"))
+    assert valid == zero
+
+
+def test_a_copy_of_the_model_is_not_recorded_and_keeps_no_hook(torch, kfac):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2))
+    x = torch.randn(5, 3)
+    with kfac_cli.torch.record(model, "r.h5", grad_scale=1):
+        before = copy.deepcopy(model)
+        before(torch.randn(7, 3)).sum().backward()
+        model(x).sum().backward()
+        after = copy.deepcopy(model)
+        torch.save(model, "model.pt")
+    assert load_h5("r.h5")["0/input"].shape == (5, 3)
+    for twin in (before, after):
+        assert torch.equal(twin(x), model(x))
+        assert not any(m._forward_hooks or m._forward_pre_hooks for m in twin.modules())
+    python("""
+        import sys, torch
+        sys.modules["kfac_cli"] = None
+        assert torch.load("model.pt", weights_only=False)(torch.ones(3)).shape == (2,)
+    """)
+
+
+def test_a_module_whose_values_cannot_be_taken_is_left_out(torch, kfac):
+    model = torch.nn.ModuleDict({"sparse": torch.nn.Linear(3, 3), "dense": torch.nn.Linear(3, 2)})
+    with kfac_cli.torch.record(model, "r.h5", grad_scale=1) as recording:
+        model["dense"](model["sparse"](torch.eye(3).to_sparse())).sum().backward()
+    assert list(recording.skipped) == ["sparse"]
+    assert model["sparse"].weight.grad.any()
+    assert kfac("factors r.h5").code == 0
+
+
+def test_a_tensor_parallel_module_is_named_and_left_out(torch, kfac):
+    printed = python("""
+        import torch, kfac_cli
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import parallel
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        # Rank 0 of two, with no other process and no socket.
+        torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+        plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
+        parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+        with kfac_cli.torch.record(model, "r.h5", grad_scale=1) as recording:
+            model(torch.randn(5, 4)).sum().backward()
+        print(*(name for name, why in recording.skipped.items() if "tensor-parallel" in why))
+    """)
+    assert printed == "0 1\n"
+    assert (os.listdir(), list(kfac("factors r.h5 --json").named)) == (["r.h5"], ["2/A", "2/G"])
