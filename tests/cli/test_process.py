@@ -118,6 +118,13 @@ def test_streaming_stays_under_200_mebibytes(kfac, line):
     assert peak_mebibytes(*line.split()) < 200
 
 
+def test_fisher_stays_under_200_mebibytes(kfac):
+    rng = np.random.default_rng(0)
+    np.save("x.npy", rng.standard_normal((1000, 16, 576), dtype=np.float32))
+    np.save("g.npy", rng.standard_normal((1000, 16, 64), dtype=np.float32))
+    assert peak_mebibytes("fisher", "x.npy", "g.npy") < 200
+
+
 @pytest.mark.parametrize(("typed", "offered"), [("co", "condition"), ("check --da", "--damping")])
 def test_the_shell_completes_commands_and_flags(typed, offered):
     asked = {"COMP_WORDS": f"kfac {typed}", "COMP_CWORD": str(len(typed.split()))}

@@ -20,7 +20,9 @@ from kfac_cli.model.arrays import Floats
 from kfac_cli.progress import track
 
 # Entries of the examples that are held while the rest go by, and of those that go by.
-HELD, PASSING = 2**25, 2**22
+HELD, PASSING = 2**23, 2**20
+# The most rows on each side of one product of two blocks.
+ROWS = 1024
 
 
 class Errors(NamedTuple):
@@ -53,7 +55,9 @@ def fisher_errors(layer: LayerSamples, run: Runner) -> Errors | None:
     def fits(sums: list[Floats], samples: int, *more: Basis) -> list[Fit]:
         """Of G (x) A, of EK-FAC in its basis, and of F's diagonal in `more` bases."""
         (a, qa), (g, qg) = _spanning(sums.pop(0), samples), _spanning(sums.pop(), samples)
-        diagonals = [x / n for x in run(layer.square_tasks([Basis(qa, qg), *more])).terms]
+        # A pass for each basis, since two at once take half as much memory again.
+        bases = [Basis(qa, qg), *more]
+        diagonals = [run(layer.square_tasks([basis])).terms[0] / n for basis in bases]
         products = g[:, :, None] * a[:, None, :] / (samples * n)
         return [Fit.of(diagonals[0], products), *(Fit.of(x, x) for x in diagonals)]
 
@@ -78,10 +82,12 @@ def _square(layer: LayerSamples) -> float:
     by_position = longest**2 * (ins + outs) < ins * outs
     each = layer.groups * (longest * (ins + outs) if by_position else ins * outs)
     # A block's products with another are held too, and the samples that its D is made from.
-    most = 2048 // (longest if by_position else 1) // math.isqrt(layer.groups)
-    step = max(1, min(PASSING // max(each, longest * batches[0].width), most))
+    most = ROWS // (longest if by_position else 1) // math.isqrt(layer.groups)
+    # A wide layer's eigenvectors will take more memory than this anyway, so it may as well be used.
+    allowance = min(4, max(1, 4 * layer.groups * (ins**2 + outs**2) // HELD))
+    step = max(1, min(allowance * PASSING // max(each, longest * batches[0].width), most))
     blocks = [(x, i, min(i + step, x.number)) for x in batches for i in range(0, x.number, step)]
-    room = max(1, HELD // (step * each))
+    room = max(1, allowance * HELD // (step * each))
 
     def read(examples: Examples, first: int, last: int) -> tuple[Floats, ...]:
         if by_position:
