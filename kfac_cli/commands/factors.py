@@ -55,7 +55,7 @@ def factors(
     with Sources(options.raw) as opened:
         layer, snapshots, arrays, given, described = open_layer(opened, inputs, grads, options)
         divisors = layer.divisors(method.normalize, method.reduce)
-        writer = Writer(output, method.names(layer), snapshots)
+        writer = Writer(output, method.names(layer), snapshots, from_samples=True)
         saved, rows = _results(layer, method, output.result_type(arrays), workers)
         remarks = on_padding(layer, workers) + on_rows(layer) * (method.reduce or method.ekfac)
     counts = {key: rows[0][key] for key in COUNTS}
@@ -93,7 +93,9 @@ def recorded_factors(
         names = [
             place(m, x) for m, (_, layer) in recording.layers.items() for x in method.names(layer)
         ]
-        writer = Writer(output if names else Output(), names, [recording.snapshot])
+        writer = Writer(
+            output if names else Output(), names, [recording.snapshot], from_samples=True
+        )
 
         def work(module: Module, layer: LayerSamples) -> tuple[dict[str, Array], list[Row]]:
             return _results(layer, method, output.result_type(module.floats), workers)

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kfac_cli import __version__
+from kfac_cli.commands.earlier import Earlier, sort_out
 from kfac_cli.core.precision import EPS, coarsest, float_type, result_type
+from kfac_cli.errors import OutputError
 from kfac_cli.formats.writing.destination import Destination
 from kfac_cli.model.arrays import Array, InMemory, LazyArray
 from kfac_cli.model.result import Remark, Result, Said
@@ -41,16 +43,35 @@ class Writer:
         self,
         output: Output,
         names: Sequence[str],
-        inputs: Iterable[Snapshot],
+        inputs: Sequence[Snapshot],
         kept: Collection[str] = (),
+        from_samples: bool = False,
     ) -> None:
-        """`kept` are those of `names` that are at the destination already, and stay as they are."""
+        """`kept` are those of `names` that are at the destination already, and stay as they are.
+
+        A layer that is read from the destination keeps its derived arrays, unless the result is
+        made `from_samples`, and so owes nothing to that layer.
+        """
         self.output, self.single, self.destination = output, len(names) == 1, output.destination()
         self.attributes: dict[str, dict[str, Any]] = {}
+        self.protected = set[str]()
+        self.kept = {self.place(name) for name in kept}
         if self.destination:
             self.names = [self.place(name) for name in names if name not in kept]
             paths = {x.address.path: x.partial for x in sorted(inputs, key=lambda x: x.partial)}
             self.destination.check(self.names, {path: x for path, x in paths.items() if path})
+            for snapshot in () if from_samples else inputs:
+                if self.destination.is_file(snapshot.address.path):
+                    self.protected |= {entry.name for entry in snapshot.arrays}
+            if not output.force:
+                self._require_nothing_replaced(self.destination)
+
+    def _require_nothing_replaced(self, to: Destination) -> None:
+        if replaced := sort_out(to.datasets(), self.names, self.protected).replaced:
+            raise OutputError(
+                f"{to.path} holds {some(replaced)}, of an earlier layer of this name. Add "
+                f"{option('force', True)} to replace it."
+            )
 
     def place(self, name: str) -> str:
         return self.destination.place(name, self.single) if self.destination else name
@@ -68,13 +89,29 @@ class Writer:
             for _ in items:
                 pass
             note = f"nothing was written. Add {option('output', 'FILE')} to save the result."
+            remarks: list[Remark] = [Said("note", note)]
         else:
-            written: list[str] = []
-            to.write(self.names, self._placed(result, items, written), self.attributes)
+            remarks = self._write(to, result, items)
             parameters["output"] = self.output.output
-            inside = "" if to.kind == "npy" else f" ({some(written, 4)})"
-            note = f"wrote {'standard output' if to.path == '-' else to.path}{inside}."
-        return replace(result, parameters=parameters, remarks=[*result.remarks, Said("note", note)])
+        return replace(result, parameters=parameters, remarks=[*result.remarks, *remarks])
+
+    def _write(self, to: Destination, result: Result, items: Items) -> list[Remark]:
+        written: list[str] = []
+        earlier = Earlier([], [], [])
+
+        def obsolete() -> list[str]:
+            # Only now is it known which layers could be worked out, and other writers are waiting.
+            nonlocal earlier
+            earlier = sort_out(to.datasets(), written, self.protected)
+            return earlier.replaced
+
+        to.write(self.names, self._placed(result, items, written), self.attributes, obsolete)
+        inside = "" if to.kind == "npy" else f" ({some(written, 4)})"
+        note = f"wrote {'standard output' if to.path == '-' else to.path}{inside}."
+        # The command that keeps an array knows best whether it is still right.
+        unsaid = [name for name in earlier.out_of_date if name not in self.kept]
+        earlier = earlier._replace(out_of_date=unsaid)
+        return [Said("note", note), *earlier.remarks(to.path)]
 
     def _placed(
         self, result: Result, items: Items, written: list[str]

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kfac_cli.layouts.hessians import misnamed_factors
 from kfac_cli.model.arrays import is_square
@@ -29,6 +29,24 @@ MOMENTS = re.compile(
 )
 # Where a trainer keeps lists such as each group's two betas.
 SETTINGS = re.compile(r"(^|/)(param_groups|\w*schedulers?|hyper_parameters|hparams)/")
+
+
+class LayerRole(NamedTuple):
+    """An array's place in a layer of a plain file."""
+
+    layer: tuple[str, str]  # its name, and the character that follows that in its arrays' names
+    side: str | None  # "A" or "G" for a factor, and None for what is derived from one
+
+
+def layer_role(name: str) -> LayerRole | None:
+    """Return the place that `name` gives an array, or None if it is in no layer."""
+    if named := DERIVED.fullmatch(name):
+        side = None
+    elif named := ROLE.fullmatch(name) or DIAGONAL.fullmatch(name):
+        side = named["role"].upper()
+    else:
+        return None
+    return LayerRole((named["layer"] or "", named["mark"] or "/"), side)
 
 
 def with_blocks(snapshot: Snapshot, lone: bool) -> Snapshot:

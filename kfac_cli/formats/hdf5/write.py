@@ -1,6 +1,7 @@
 """Adds arrays to an HDF5 file. It works on the private copy that `atomic` provides."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import IO, Any
 
 import h5py
@@ -46,17 +47,36 @@ def require_free(path: str, names: Iterable[str], force: bool, is_input: bool) -
                 raise OutputError(f"{what}. Add {option('force', True)} to replace it.")
 
 
+def datasets(path: str) -> dict[str, bool]:
+    """Return the names of the datasets in the file at `path`, each with whether kfac wrote it."""
+    found = {}
+
+    def note(name: str | bytes, node: Any) -> None:
+        if isinstance(node, h5py.Dataset):
+            found[os.fsdecode(name)] = "kfac_version" in node.attrs
+
+    with open_file(File.at(path)) as file:
+        file.visititems(note)
+    return found
+
+
 def write(
     stream: IO[bytes],
     items: Iterable[tuple[str, LazyArray | NotNumbers]],
     attributes: Mapping[str, dict[str, Any]],
+    obsolete: Callable[[], Iterable[str]] = tuple,
 ) -> None:
-    """Write into `stream`, which is empty or holds an HDF5 file. Taken names are replaced."""
+    """Write into `stream`, which is empty or holds an HDF5 file. Taken names are replaced.
+
+    `obsolete` is called after the last item, and gives the datasets that are then removed.
+    """
     with open_shielded(stream) as (file, shield):
         for name, array in items:
             if taken := _obstacle(file, name):
                 del file[taken]
             _write_dataset(file, name, array, shield)
+        for name in obsolete():
+            file.pop(name, None)
         for name, values in attributes.items():
             if values:
                 node = file[name or "/"] if (name or "/") in file else file.create_group(name)

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -109,9 +109,17 @@ class Destination(NamedTuple):
                 )
 
     def write(
-        self, names: Sequence[str], items: Items, attributes: Mapping[str, dict[str, Any]]
+        self,
+        names: Sequence[str],
+        items: Items,
+        attributes: Mapping[str, dict[str, Any]],
+        obsolete: Callable[[], Iterable[str]] = tuple,
     ) -> None:
-        """Write `items`, one at a time. `attributes` is read after the last of them."""
+        """Write `items`, one at a time.
+
+        After the last, `attributes` is read, and `obsolete` gives the names to remove from an HDF5
+        file.
+        """
         with writing(self.path):
             if self.path == STDOUT:
                 npy.write(sys.stdout.buffer, items)
@@ -125,7 +133,7 @@ class Destination(NamedTuple):
                     if self.kind == "hdf5":
                         from kfac_cli.formats.hdf5 import write as hdf5_write
 
-                        hdf5_write.write(stream, items, attributes)
+                        hdf5_write.write(stream, items, attributes, obsolete)
                     elif self.kind == "safetensors":
                         from kfac_cli.formats import safetensors
 
@@ -137,6 +145,15 @@ class Destination(NamedTuple):
                         npz.write(stream, items)
                     else:
                         npy.write(stream, items)
+
+    def datasets(self) -> dict[str, bool]:
+        """Return what an HDF5 file that is added to holds, each with whether kfac wrote it."""
+        with writing(self.path):
+            if not self._adding():
+                return {}
+            from kfac_cli.formats.hdf5 import write as hdf5_write
+
+            return hdf5_write.datasets(self.path)
 
     def _kept(self, real: str) -> AbstractContextManager[None] | None:
         if not self._adding():
