@@ -17,7 +17,7 @@ from kfac_cli.cli.app import COMMANDS, MATRIX_COMMANDS
 from kfac_cli.rules import HISTORY_RULES, RULES
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, kinds):
