@@ -13,6 +13,7 @@ from kfac_cli.errors import (
     SourceError,
     WorkerError,
 )
+from kfac_cli.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from kfac_cli import testing as testing
@@ -34,16 +35,15 @@ if TYPE_CHECKING:
         symmetrize,
         trace,
     )
-    from kfac_cli.commands.check import check
-    from kfac_cli.commands.compare import compare
-    from kfac_cli.commands.condition import condition
-    from kfac_cli.commands.history import history
-    from kfac_cli.commands.inspect import inspect
-    from kfac_cli.commands.load import load
-    from kfac_cli.commands.spectrum import spectrum
-    from kfac_cli.model.result import Finding, Result
+    from kfac_cli.commands.check.command import check
+    from kfac_cli.commands.compare.command import compare
+    from kfac_cli.commands.history.command import history
+    from kfac_cli.commands.measure.condition import condition
+    from kfac_cli.commands.measure.inspect import inspect
+    from kfac_cli.commands.measure.load import load
+    from kfac_cli.commands.measure.spectrum import spectrum
+    from kfac_cli.report.result import Finding, Result
 
-__version__ = "0.2.0"
 
 __all__ = [
     "DimensionMismatchError",
@@ -81,9 +81,11 @@ __all__ = [
 ]
 
 
-_COMMANDS = "check", "compare", "condition", "history", "inspect", "load", "spectrum"
-_HOMES = {"Finding": "model.result", "Result": "model.result"}
-_HOMES |= {name: f"commands.{name}" for name in _COMMANDS}
+_HOMES = {"Finding": "report.result", "Result": "report.result"}
+_HOMES |= {name: f"commands.{name}.command" for name in ("check", "compare", "history")}
+_HOMES |= {
+    name: f"commands.measure.{name}" for name in ("condition", "inspect", "load", "spectrum")
+}
 _MODULES = "testing", "torch"
 
 

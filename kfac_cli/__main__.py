@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 
-from kfac_cli.interrupts import end_at_once
+from kfac_cli.runtime.interrupts import end_at_once
 
 
 def main() -> None:

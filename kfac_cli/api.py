@@ -14,23 +14,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kfac_cli.choices import Approximation, DampingMode, FloatType, GroupLayout, Normalize, choose
-from kfac_cli.core import algebra
-from kfac_cli.core.accumulate import run_here
-from kfac_cli.core.differences.comparison import Comparison, Tolerance
-from kfac_cli.core.precision import narrow, result_type
-from kfac_cli.core.samples import statistics
-from kfac_cli.core.samples.batch import channel_samples, pair_up
-from kfac_cli.core.samples.factors import Method, require_grad_scale
-from kfac_cli.core.samples.geometry import Convolution, SizesLike
-from kfac_cli.core.samples.moments import moment_tasks
-from kfac_cli.core.spectra import preconditioning
-from kfac_cli.core.spectra.measurements import measure
-from kfac_cli.core.spectra.regularization import Bounds, regularize
-from kfac_cli.core.spectra.relative import either
-from kfac_cli.core.survey import frobenius
 from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, KfacError, require_range
-from kfac_cli.formats.live import live_array
 from kfac_cli.model.arrays import Array, Floats, LazyArray, is_square
+from kfac_cli.numerics import algebra
+from kfac_cli.numerics.accumulate import run_here
+from kfac_cli.numerics.differences.comparison import Comparison, Tolerance
+from kfac_cli.numerics.precision import narrow, result_type
+from kfac_cli.numerics.spectra import preconditioning
+from kfac_cli.numerics.spectra.measurements import measure
+from kfac_cli.numerics.spectra.regularization import Bounds, regularize
+from kfac_cli.numerics.spectra.relative import either
+from kfac_cli.numerics.survey import frobenius
+from kfac_cli.samples import statistics
+from kfac_cli.samples.batch import channel_samples, pair_up
+from kfac_cli.samples.factors import Method, require_grad_scale
+from kfac_cli.samples.geometry import Convolution, SizesLike
+from kfac_cli.samples.moments import moment_tasks
+from kfac_cli.sources.formats.live import live_array
 from kfac_cli.spelling import as_keywords
 
 P = ParamSpec("P")

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from kfac_cli.commands.check import check
-from kfac_cli.commands.compare import compare
-from kfac_cli.commands.sources import Source
+from kfac_cli.commands.check.command import check
+from kfac_cli.commands.compare.command import compare
 from kfac_cli.errors import NothingFoundError
-from kfac_cli.model.result import Result
+from kfac_cli.report.result import Result
+from kfac_cli.sources.opening import Source
 
 
 def assert_healthy(source: Source, **options: Any) -> None:

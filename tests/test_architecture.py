@@ -8,7 +8,7 @@ from tests.support import ROOT
 
 
 def test_only_the_command_line_spells_flags():
-    for package in ("core", "model", "formats", "layouts", "workers", "commands"):
+    for package in ("numerics", "samples", "model", "sources", "output", "runtime", "measuring"):
         files = list((ROOT / "kfac_cli" / package).rglob("*.py"))
         assert files
         assert not [file for file in files if re.search(r"--[a-z]", file.read_text())]

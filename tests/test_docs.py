@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import kfac_cli
-from kfac_cli import layouts
 from kfac_cli.cli.app import COMMANDS, MATRIX_COMMANDS
-from kfac_cli.rules import HISTORY_RULES, RULES
+from kfac_cli.commands.check.judge import HISTORY_RULES, RULES
+from kfac_cli.sources.layouts import recognise as layouts
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from kfac_cli import __version__
 from kfac_cli.cli import diagnose, matrix, statistics, transform
 from kfac_cli.cli.groups import Command, expand
 from kfac_cli.cli.view import say
 from kfac_cli.errors import KfacError
 from kfac_cli.machine import OWN_PROCESS
 from kfac_cli.spelling import as_flags
+from kfac_cli.version import __version__
 
 TROUBLE = 2
 COMMANDS: dict[str, Command] = {

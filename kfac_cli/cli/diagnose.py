@@ -20,9 +20,9 @@ from kfac_cli.cli.options import (
     Viewing,
     Writing,
 )
-from kfac_cli.cli.view import View, print_last_good
+from kfac_cli.cli.view import Display, print_last_good
 from kfac_cli.errors import KfacError
-from kfac_cli.model.result import Column, Result
+from kfac_cli.report.result import Column, Result
 
 Limit = Annotated[
     float | None, Option(metavar="K", help="Exit 1 if a condition number is above K.")
@@ -37,7 +37,7 @@ def inspect(sources: Sources, selection: Selecting, view: Viewing) -> int:
     Shapes:  any. It reads each array once and takes no eigenvalues.
     Example: kfac inspect checkpoint.pt --select 'conv*'
     """
-    from kfac_cli.commands import inspect as command
+    from kfac_cli.commands.measure import inspect as command
 
     return view.show(command.COLUMNS, lambda: command.inspect(*sources, **selection._asdict()))
 
@@ -61,7 +61,7 @@ def condition(
     Shapes:  square matrices [d, d] and stacks [k, d, d]; [m, n] if named.
     Example: kfac condition factors.h5 --damping 1e-3 --max-condition 1e6
     """
-    from kfac_cli.commands import condition as command
+    from kfac_cli.commands.measure import condition as command
 
     given = keywords(selection, workers, damped, names=names, layers=layers)
     run = partial(command.condition, *sources, max_condition=max_condition, **given)
@@ -90,7 +90,7 @@ def spectrum(
     Shapes:  [d, d] or [k, d, d]. -o saves each factor's eigenvalues [d].
     Example: kfac spectrum factors.h5 --damping 1e-3 --plot spectra.png
     """
-    from kfac_cli.commands import spectrum as command
+    from kfac_cli.commands.measure import spectrum as command
 
     given = keywords(selection, output, workers, damped, names=names)
     run = partial(command.spectrum, *sources, layers=layers, plot=plot, **given)
@@ -127,7 +127,7 @@ def check(
     Shapes:   factors [d, d] or [k, d, d]. Any array is checked for NaN and Inf.
     Example:  kfac check dump/ --damping 1e-3
     """
-    from kfac_cli.commands import check as command
+    from kfac_cli.commands.check import command
 
     given = keywords(selection, workers, damped, gate, names=names, max_condition=max_condition)
     given["allow_empty"] = allow_empty
@@ -160,8 +160,8 @@ def history(
     Shapes:  checkpoints as files or folders, with the model if it was saved.
     Example: kfac history run/ --html report.html
     """
-    from kfac_cli.commands import history as command
-    from kfac_cli.commands.history_report import COLUMNS, LAYER_COLUMNS
+    from kfac_cli.commands.history import command
+    from kfac_cli.commands.history.report import COLUMNS, LAYER_COLUMNS
 
     given = keywords(selection, workers, gate, names=names, layers=layers)
     if last_good:
@@ -172,10 +172,10 @@ def history(
 
 
 def _gated(
-    view: View, columns: Sequence[Column], command: Callable[..., Result], given: dict[str, Any]
+    view: Display, columns: Sequence[Column], command: Callable[..., Result], given: dict[str, Any]
 ) -> int:
     """Run a command whose config may also say how it is shown."""
-    from kfac_cli.rules.config import load_config
+    from kfac_cli.options.config import load_config
 
     try:
         loaded = load_config(given["config"])
@@ -226,7 +226,7 @@ def compare(
     Shapes:  any. Two single arrays, or else name by name.
     Example: kfac compare mine.h5 theirs.pt --rtol 1e-4
     """
-    from kfac_cli.commands import compare as command
+    from kfac_cli.commands.compare import command
 
     given = keywords(selection, atol=atol, rtol=rtol, equal_nan=equal_nan, up_to_scale=up_to_scale)
     given |= {"only_differences": only_differences, "rename": rename or (), "jobs": workers.jobs}

@@ -24,7 +24,7 @@ def kron(
     Shapes:  [m, n] and [p, q] give [m p, n q].
     Example: kfac matrix kron f.h5:fc/G f.h5:fc/A -o fisher.npy
     """
-    from kfac_cli.commands import matrix
+    from kfac_cli.commands.transform import matrix
 
     return view.show(matrix.COLUMNS, lambda: matrix.kron(a, b, raw, output), output.output)
 
@@ -44,7 +44,7 @@ def ema(
     Shapes:  any, equal on both sides. Several arrays go name by name.
     Example: kfac matrix ema running.h5 batch.h5 --decay 0.95 -o next.h5
     """
-    from kfac_cli.commands import matrix
+    from kfac_cli.commands.transform import matrix
 
     return view.show(
         matrix.COLUMNS, lambda: matrix.ema(current, new, decay, selection, output), output.output
@@ -59,7 +59,7 @@ def diag(*, vector: Vector, raw: Raw = False, output: Writing, view: Viewing) ->
     Shapes:  [n] gives [n, n].
     Example: kfac matrix diag eigenvalues.npy -o diagonal.npy
     """
-    from kfac_cli.commands import matrix
+    from kfac_cli.commands.transform import matrix
 
     return view.show(matrix.COLUMNS, lambda: matrix.diag(vector, raw, output), output.output)
 
@@ -78,7 +78,7 @@ def symmetrize(
     Shapes:  [d, d] or [k, d, d].
     Example: kfac matrix symmetrize A.npy -o symmetric.npy
     """
-    from kfac_cli.commands import matrix
+    from kfac_cli.commands.transform import matrix
 
     return view.show(matrix.COLUMNS, lambda: matrix.symmetrize(source, raw, output), output.output)
 
@@ -99,7 +99,7 @@ def clamp(
     Shapes:  [n] gives [n].
     Example: kfac matrix clamp eigenvalues.npy --min 1e-6 --max 1e3 -o clamped.npy
     """
-    from kfac_cli.commands import matrix
+    from kfac_cli.commands.transform import matrix
 
     return view.show(
         matrix.COLUMNS, lambda: matrix.clamp(vector, low, high, raw, output), output.output

@@ -6,14 +6,14 @@ from typer import Argument, Option
 
 from kfac_cli.choices import Curvature, DampingMode, FloatType, Format, PaddingMode, ResultType
 from kfac_cli.cli.groups import Group
-from kfac_cli.cli.view import View
+from kfac_cli.cli.view import Display
 from kfac_cli.errors import InvalidParameterError, require_range
 
 if TYPE_CHECKING:
-    from kfac_cli.commands.output import Output
-    from kfac_cli.commands.samples import LayerOptions
-    from kfac_cli.commands.selection import Selection
-    from kfac_cli.workers import Workers
+    from kfac_cli.commands.reference.samples import LayerOptions
+    from kfac_cli.output.writer import Output
+    from kfac_cli.runtime.workers import Workers
+    from kfac_cli.sources.selection import Selection
 
 Sources = Annotated[
     list[str], Argument(metavar="SOURCE...", help="FILE, FILE:NAME, a folder or -.")
@@ -72,10 +72,10 @@ def _view(
     show_skipped: Annotated[
         bool, Option("--show-skipped", help="List what was found and not judged.")
     ] = False,
-) -> View:
+) -> Display:
     if json and format not in (None, Format.JSON):
         raise InvalidParameterError(f"--json and --format {format} contradict each other.")
-    return View(Format.JSON if json else format, field, show_skipped)
+    return Display(Format.JSON if json else format, field, show_skipped)
 
 
 def _selection(
@@ -85,7 +85,7 @@ def _selection(
     precision: Precision = None,
     config: ConfigFile = None,
 ) -> "Selection":
-    from kfac_cli.commands.selection import Selection
+    from kfac_cli.sources.selection import Selection
 
     return Selection(select or (), exclude or (), raw, precision, config)
 
@@ -125,7 +125,7 @@ def _output(
     force: Annotated[bool, Option("--force", help="Replace a file or name that exists.")] = False,
     dtype: Annotated[ResultType | None, Option(help="[default: the inputs' type]")] = None,
 ) -> "Output":
-    from kfac_cli.commands.output import Output
+    from kfac_cli.output.writer import Output
 
     return Output(output, force, dtype and str(dtype))
 
@@ -148,8 +148,8 @@ def _layer(
     ] = None,
     raw: Raw = False,
 ) -> "LayerOptions":
-    from kfac_cli.commands.samples import LayerOptions
-    from kfac_cli.core.samples.geometry import Convolution
+    from kfac_cli.commands.reference.samples import LayerOptions
+    from kfac_cli.samples.geometry import Convolution
 
     convolution = Convolution(
         kernel, stride, padding, dilation, spatial_dims, padding_mode, transposed, output_padding
@@ -167,7 +167,7 @@ def _workers(
         str | None, Option(metavar="ADDRESS", help="Send the work to this Dask scheduler.")
     ] = None,
 ) -> "Workers":
-    from kfac_cli.workers import Workers
+    from kfac_cli.runtime.workers import Workers
 
     require_range("jobs", jobs, 1)
     return Workers(jobs, scheduler)
@@ -179,7 +179,7 @@ def _cores(jobs: Jobs = None) -> "Workers":
 
 Dampings = Annotated[Damped, Group(Damped)]
 Gating = Annotated[Gate, Group(Gate)]
-Viewing = Annotated[View, Group(_view)]
+Viewing = Annotated[Display, Group(_view)]
 Selecting = Annotated["Selection", Group(_selection)]
 Modules = Annotated["Selection", Group(_modules)]
 Writing = Annotated["Output", Group(_output)]

@@ -44,7 +44,7 @@ def conv_stat(
              [N, T, features], [N, features, T] or, with --kernel, [N, C, ...].
     Example: kfac conv-stat patches.npy grads.npy --kernel 3x3 -o stat.npy
     """
-    from kfac_cli.commands import statistic
+    from kfac_cli.commands.reference import statistic
 
     return view.show(
         statistic.CONV_COLUMNS,
@@ -72,7 +72,7 @@ def grouped(
              (dense), [out, in / groups] (weight) or [in, out] (in-out).
     Example: kfac grouped input.npy grads.npy --groups 2 --layout weight
     """
-    from kfac_cli.commands import statistic
+    from kfac_cli.commands.reference import statistic
 
     return view.show(
         statistic.GROUPED_COLUMNS,
@@ -99,7 +99,7 @@ def bn_stats(
              .npy holds as two rows.
     Example: kfac bn-stats input.npy --eps 1e-5 -o stats.h5
     """
-    from kfac_cli.commands import bn_stats as command
+    from kfac_cli.commands.reference import bn_stats as command
 
     return view.show(
         command.COLUMNS,
@@ -139,8 +139,8 @@ def factors(
     Example: kfac factors acts.npy grads.npy --kernel 3 --bias -o f.h5:conv1
              kfac factors step.h5 --normalize examples -o reference.h5
     """
-    from kfac_cli.commands import factors as command
-    from kfac_cli.core.samples.factors import Method
+    from kfac_cli.commands.reference import factors as command
+    from kfac_cli.samples.factors import Method
 
     method = Method(normalize, grad_scale, approximation, ekfac)
     layer = layer._replace(groups=groups)
@@ -174,7 +174,7 @@ def fisher(
     Shapes:  a recording, or two arrays as for factors.
     Example: kfac fisher step.h5 --select 'blocks.0.*'
     """
-    from kfac_cli.commands import fisher as command
+    from kfac_cli.commands.reference import fisher as command
 
     layer = layer._replace(groups=groups)
     _require_recording(grads, modules)

@@ -43,9 +43,9 @@ def regularize(
     Shapes:  [d, d] or [k, d, d]. Other arrays are copied.
     Example: kfac regularize factors.h5 --max-condition 1e6 -o fixed.h5
     """
-    from kfac_cli.commands import regularize as command
-    from kfac_cli.core.spectra.regularization import Bounds
-    from kfac_cli.core.spectra.relative import either
+    from kfac_cli.commands.transform import regularize as command
+    from kfac_cli.numerics.spectra.regularization import Bounds
+    from kfac_cli.numerics.spectra.relative import either
 
     damping = either(damping, relative_damping)
     bounds = Bounds(min_eigenvalue, max_eigenvalue, max_condition)
@@ -80,9 +80,9 @@ def precondition(
              stacks by group. The result has the shape of grad.
     Example: kfac precondition grad.npy f.h5:conv1 --damping 1e-3 -o update.npy
     """
-    from kfac_cli.commands import precondition as command
-    from kfac_cli.commands.selection import Selection
-    from kfac_cli.core.spectra.relative import either
+    from kfac_cli.commands.transform import precondition as command
+    from kfac_cli.numerics.spectra.relative import either
+    from kfac_cli.sources.selection import Selection
 
     damping, reading = either(*damped[:2]) or 0.0, Selection((), (), raw, precision, config)
     texts = [grad, layer] if g is None else [grad, layer, g]

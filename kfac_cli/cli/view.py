@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from kfac_cli.choices import Format
 from kfac_cli.errors import InvalidParameterError, KfacError, OutputError
-from kfac_cli.model.result import Column, History, Result
-from kfac_cli.render import render
-from kfac_cli.render.data import skipped_lines
+from kfac_cli.report.data import skipped_lines
+from kfac_cli.report.render import render
+from kfac_cli.report.result import Column, History, Result
 from kfac_cli.spelling import as_flags
 from kfac_cli.text import log_safe, nearest, plain
 
@@ -35,7 +35,7 @@ def print_last_good(result: History) -> int:
     return 0
 
 
-class View(NamedTuple):
+class Display(NamedTuple):
     format: Format | None = None
     field: str | None = None
     show_skipped: bool = False

@@ -1,1 +1,1 @@
-"""A function for each command: open the sources, call the core, return a Result."""
+"""A folder for each feature, with its options, its command, its rules and its report."""

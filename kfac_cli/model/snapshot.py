@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from kfac_cli.errors import SourceError
 from kfac_cli.model.arrays import Shape
-from kfac_cli.model.blocks import Block, Entry, Library
+from kfac_cli.model.layer import Entry, Layer, Library
 from kfac_cli.model.store import Address, Stray
 from kfac_cli.model.tree import NotNumbers
 from kfac_cli.text import count, dims, natural, some
@@ -22,10 +22,9 @@ class Problem(NamedTuple):
     stored: tuple[str, ...]
     shape: Shape | None = None
     container: bool = False  # it may have had any arrays under its name
-    beside: bool = False  # it is kept with a library's curvature, and is no part of it
+    auxiliary: bool = False  # it is kept with a library's curvature, and is no part of it
     floats: bool = True  # may it hold real floats?
     file: str = ""  # its path, if it is a whole file of a folder
-    alias: str = ""
 
     @property
     def message(self) -> str:
@@ -39,8 +38,7 @@ class Text(NamedTuple):
     label: str
     content: NotNumbers
     stored: tuple[str, ...]
-    beside: bool = False
-    alias: str = ""
+    auxiliary: bool = False
 
     @property
     def message(self) -> str:
@@ -51,9 +49,9 @@ class Text(NamedTuple):
 class Snapshot:
     address: Address
     libraries: tuple[Library, ...] = ()
-    blocks: tuple[Block, ...] = ()
+    layers: tuple[Layer, ...] = ()
     others: tuple[Entry, ...] = ()  # plain arrays that are no curvature
-    beside: tuple[Entry, ...] = ()  # what is kept with a library's curvature, such as the model
+    auxiliary: tuple[Entry, ...] = ()  # what is kept with a library's curvature, such as the model
     texts: tuple[Text, ...] = ()
     problems: tuple[Problem, ...] = ()
     attributes: Mapping[str, Callable[[], dict[str, Any]]] = field(default_factory=dict)
@@ -70,18 +68,18 @@ class Snapshot:
     @cached_property
     def arrays(self) -> list[Entry]:
         """The curvature and the plain arrays, in natural order."""
-        entries = [*(entry for block in self.blocks for entry in block.entries), *self.others]
+        entries = [*(entry for block in self.layers for entry in block.entries), *self.others]
         return sorted(entries, key=lambda entry: natural(entry.name))
 
     @cached_property
     def applied(self) -> set[Entry]:
         """The derived arrays that a library's layout gave."""
-        return {entry for block in self.blocks if block.library for entry in block.derived}
+        return {entry for block in self.layers if block.library for entry in block.derived}
 
     @property
     def subjects(self) -> list[Entry | Problem]:
         """`arrays`, and those that would be among them if they could be read."""
-        return [*self.arrays, *(problem for problem in self.problems if not problem.beside)]
+        return [*self.arrays, *(problem for problem in self.problems if not problem.auxiliary)]
 
     def relative(self, name: str) -> str:
         """`name` as seen from the group that the address names."""
@@ -99,7 +97,7 @@ class Snapshot:
         return readable(self.subjects[0])
 
     def listing(self) -> str:
-        held: list[Entry | Problem | Text] = [*self.beside, *self.problems, *self.texts]
+        held: list[Entry | Problem | Text] = [*self.auxiliary, *self.problems, *self.texts]
         found = [
             f"{x.name} ({dims(x.array.shape)})" if isinstance(x, Entry) else x.name
             for x in self.subjects or held

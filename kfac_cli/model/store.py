@@ -50,7 +50,6 @@ class Stray(NamedTuple):
     name: str
     path: str
     reason: str
-    alias: str = ""
 
 
 @dataclass

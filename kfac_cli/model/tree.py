@@ -70,7 +70,6 @@ class Node:
     attributes: Callable[[], dict[str, Any]] | None = None
     file: Origin | None = None  # where one starts
     kind = ""  # the "module.Class" of the object that it was
-    alias = ""  # another name that selects it
     route: tuple[str, ...] = ()  # the keys that were joined into its own, if the format has them
     arrays = 0  # how many lie at or under it
 
@@ -181,7 +180,7 @@ class Node:
             self._child(child.key).graft(child)
 
     def take_facts(self, other: "Node") -> None:
-        for fact in vars(other).keys() & {"value", "attributes", "file", "kind", "alias", "route"}:
+        for fact in vars(other).keys() & {"value", "attributes", "file", "kind", "route"}:
             setattr(self, fact, getattr(other, fact))
 
     def blank(self) -> "Node":

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
-from kfac_cli.formats.hdf5.recording import new_recording
 from kfac_cli.text import some
+from kfac_cli.torch.recording_file import new_recording
 
 try:
     from kfac_cli.torch.recorder import Recorder

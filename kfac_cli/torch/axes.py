@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kfac_cli.formats.hdf5.recording import Appended
 from kfac_cli.model.arrays import Array, Shape
 from kfac_cli.model.recording import AXES
 from kfac_cli.torch.modules import Unrecordable
+from kfac_cli.torch.recording_file import Appended
 
 
 @dataclass(eq=False)

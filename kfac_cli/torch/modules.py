@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from kfac_cli.core.samples.recorded import convolution
 from kfac_cli.model.arrays import Shape
 from kfac_cli.model.recording import AXES, KINDS
+from kfac_cli.samples.recorded import convolution
 from kfac_cli.text import dims
 
 GEOMETRY = "stride", "padding", "dilation", "groups", "padding_mode"

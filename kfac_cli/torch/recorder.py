@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from torch.utils.module_tracker import ModuleTracker
 
-from kfac_cli.core.precision import HALF
-from kfac_cli.core.samples.factors import require_grad_scale
 from kfac_cli.errors import InvalidParameterError, NothingFoundError, OutputError
-from kfac_cli.formats.hdf5.recording import RecordingFile
 from kfac_cli.globs import Globs, Names, selects, unmatched
 from kfac_cli.model.arrays import Array, Shape
 from kfac_cli.model.recording import AXES
+from kfac_cli.numerics.precision import HALF
+from kfac_cli.samples.factors import require_grad_scale
 from kfac_cli.text import nearest, some
 from kfac_cli.torch.axes import Pass, arrange
 from kfac_cli.torch.hooks import attach
 from kfac_cli.torch.modules import Unrecordable, base, describe, has_own_forward, own
+from kfac_cli.torch.recording_file import RecordingFile
 
 NEXT = "Call recording.next(grad_scale=..., mask=...) before it."
 UNCHECKED = "The recording cannot be held against autograd's gradient."
@@ -31,7 +31,7 @@ BLOCKS = torch.nn.TransformerEncoderLayer, torch.nn.TransformerDecoderLayer
 
 
 @dataclass(eq=False)
-class Layer:
+class Watched:
     name: str
     module: Any
     sequence_first: bool
@@ -63,7 +63,7 @@ class Recorder:
         self.notes: dict[str, str] = {}
         self._model, self._file, self._lock = model, file, threading.RLock()
         self._handles: list[Any] = []
-        self._layers: list[Layer] = []
+        self._layers: list[Watched] = []
         self._pass, self._last, self._closed = Pass(1.0, None), Pass(1.0, None), False
         self._tracker = ModuleTracker()
         self._failure: OutputError | None = None
@@ -101,7 +101,7 @@ class Recorder:
             if base(module):
                 tied = {x: None for p in own(module).values() for x in owners[p] if x != name}
                 first = module in inside or any(selects(glob, Names([name])) for glob in turned)
-                self._layers.append(Layer(name, module, first, [*tied]))
+                self._layers.append(Watched(name, module, first, [*tied]))
             elif own(module):
                 self.skipped[name] = f"{type(module).__name__} is not a type that kfac records."
 
@@ -141,7 +141,7 @@ class Recorder:
             )
         self._file.finish(self.skipped)
 
-    def _complete(self, layer: Layer) -> None:
+    def _complete(self, layer: Watched) -> None:
         whole = {key for key, passes in layer.passes.items() if passes == layer.passes["samples"]}
         for role in ("weight", "bias"):
             if not {"weight", role} <= whole:
@@ -162,7 +162,7 @@ class Recorder:
             raise self._failure
 
     @contextmanager
-    def _guarded(self, layer: Layer) -> Iterator[None]:
+    def _guarded(self, layer: Watched) -> Iterator[None]:
         """Keep whatever goes wrong in recording `layer` from breaking the model's own pass."""
         try:
             yield
@@ -175,7 +175,7 @@ class Recorder:
             cause = str(error).partition("\n")[0]
             self.skipped[layer.name] = f"its values could not be taken ({cause})."
 
-    def _is_over_for(self, layer: Layer) -> bool:
+    def _is_over_for(self, layer: Watched) -> bool:
         return self._closed or self._failure is not None or layer.name in self.skipped
 
     def _current(self) -> Pass:
@@ -193,7 +193,7 @@ class Recorder:
         if getattr(module, "batch_first", None) is False and x.ndim == 3:
             step.turned = x.shape[1]
 
-    def _leave(self, layer: Layer, module: Any, args: Any, kwargs: Any, output: Any) -> Any:
+    def _leave(self, layer: Watched, module: Any, args: Any, kwargs: Any, output: Any) -> Any:
         step = self._current()
         layer.ran = True
         if not self._is_over_for(layer):
@@ -201,7 +201,7 @@ class Recorder:
                 return self._watch(layer, step, module, _first_tensor([args, kwargs]), output)
         return None
 
-    def _watch(self, layer: Layer, step: Pass, module: Any, x: Any, output: Any) -> Any:
+    def _watch(self, layer: Watched, step: Pass, module: Any, x: Any, output: Any) -> Any:
         """Keep the input `x`, and wait for the gradient of `output`. Return what replaces that."""
         if x is None or not torch.is_tensor(output) or x.is_nested or output.is_complex():
             raise Unrecordable("its input or its output is no dense tensor of real numbers.")
@@ -224,7 +224,7 @@ class Recorder:
         # A change in place to a view, as a Linear's output may be, would bypass the hook.
         return output.clone()
 
-    def _back(self, layer: Layer, step: Pass, facts: Any, held: list[Array], grad: Any) -> None:
+    def _back(self, layer: Watched, step: Pass, facts: Any, held: list[Array], grad: Any) -> None:
         with self._lock:
             if grad is None or self._is_over_for(layer):
                 return
@@ -235,7 +235,7 @@ class Recorder:
             step.seen.add(layer.name)
             self._last = step
 
-    def _write(self, layer: Layer, step: Pass, facts: Any, held: list[Array], grad: Any) -> None:
+    def _write(self, layer: Watched, step: Pass, facts: Any, held: list[Array], grad: Any) -> None:
         if not held:
             raise Unrecordable("backward ran twice through one forward pass.")
         if layer.name in step.seen:
@@ -257,7 +257,7 @@ class Recorder:
         layer.notes |= dict.fromkeys(found.notes)
         layer.passes.setdefault("samples", set()).add(step)
 
-    def _summed(self, layer: Layer, role: str, grad: Any) -> None:
+    def _summed(self, layer: Watched, role: str, grad: Any) -> None:
         with self._lock, self._guarded(layer):
             if grad is not None and not self._is_over_for(layer):
                 values = _host(_whole(grad).to_dense(), self._pass.grad_scale)

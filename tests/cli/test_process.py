@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from numpy.lib.format import open_memmap
 
-from kfac_cli import __version__
 from kfac_cli.cli.app import COMMANDS, MATRIX_COMMANDS
-from kfac_cli.commands import condition
+from kfac_cli.commands.measure import condition
+from kfac_cli.version import __version__
 from tests.support import KFAC, peak_mebibytes, save, shell
 
 
@@ -89,7 +89,7 @@ def test_a_closed_pipe_keeps_the_verdict(kfac, flags, code):
 
 def test_progress_shows_on_a_terminal_only():
     script = (
-        "import time; from kfac_cli import progress; progress.DELAY_SECONDS = 0;"
+        "import time; from kfac_cli.runtime import progress; progress.DELAY_SECONDS = 0;"
         "progress.OWN_PROCESS.set(True);"
         "[time.sleep(0.2) for _ in progress.track(range(5), 5, 'Counting')]"
     )

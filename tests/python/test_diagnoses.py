@@ -19,8 +19,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file
 
 import kfac_cli as k
-from kfac_cli import workers
 from kfac_cli.cli.app import build
+from kfac_cli.runtime import workers
 from tests.support import DATA, ROOT, gram, noise, save_h5
 
 EXPECTED = json.loads((DATA / "expected.json").read_text())

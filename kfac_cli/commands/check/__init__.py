@@ -1,0 +1,1 @@
+"""`check`: what is wrong with one dump or checkpoint."""

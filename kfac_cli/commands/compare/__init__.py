@@ -1,0 +1,1 @@
+"""`compare`: are two sources equal, and if not, why."""

@@ -1,0 +1,1 @@
+"""The hints of `compare`. Each subclass of `Hint` in a module of this folder is one."""

@@ -1,0 +1,1 @@
+"""`history`: when a run went bad, where, and why."""

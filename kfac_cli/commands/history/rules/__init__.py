@@ -1,0 +1,1 @@
+"""The rules of `history`. Each subclass of `Rule` in a module of this folder is one."""

@@ -1,0 +1,1 @@
+"""The commands that measure and do not judge: inspect, condition, spectrum and load."""

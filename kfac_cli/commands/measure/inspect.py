@@ -1,0 +1,68 @@
+"""`inspect`: what every array is, in one pass and with no eigenvalues."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from kfac_cli.measuring.jobs import run_each
+from kfac_cli.numerics.survey import survey
+from kfac_cli.options.keywords import checked_keywords
+from kfac_cli.report.result import Column, Message, Result, troubled
+from kfac_cli.runtime.workers import Job, Workers
+from kfac_cli.sources.opening import FilePath, Source, Sources, passed_over
+from kfac_cli.sources.selection import Selection, names_of
+from kfac_cli.sources.skipped import left_out
+from kfac_cli.text import natural
+
+COLUMNS = (
+    Column("source", "source"),
+    Column("name", "name"),
+    Column("shape", "shape"),
+    Column("dtype", "type"),
+    Column("trace", "trace"),
+    Column("frobenius", "norm"),
+    Column("min", "min"),
+    Column("max", "max"),
+    Column("non_finite", "not finite"),
+    Column("zero_rows", "zero rows"),
+    Column("asymmetry", "asymmetry"),
+)
+
+
+@checked_keywords
+def inspect(
+    *sources: Source,
+    select: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    raw: bool = False,
+    precision: str | None = None,
+    config: FilePath | None = None,
+) -> Result:
+    """Every array's shape, type and norms."""
+    selection, jobs = Selection(select, exclude, raw, precision), {}
+    with Sources(raw, config) as opened:
+        snapshots, remarks = opened.many(sources)
+        listed = [names_of(problem) for s in snapshots for problem in s.problems]
+        for s in snapshots:
+            texts = [text.name for text in s.texts if selection.covers(text)]
+            remarks += passed_over(s.source, texts, "not numbers")
+            remarks += [Message("error", p.message) for p in s.problems if selection.covers(p)]
+            held = [*s.arrays, *s.auxiliary]
+            listed += map(names_of, held)
+            for entry in sorted(held, key=lambda entry: natural(entry.name)):
+                if selection.covers(entry):
+                    jobs[entry] = Job(partial(survey, entry.array), entry.array.label)
+        selection.require_matches(listed, snapshots)
+        remarks += left_out(
+            snapshots, selection, {x for s in snapshots for x in (*s.arrays, *s.auxiliary)}, ""
+        )
+        if not jobs and not troubled(remarks):
+            raise selection.nothing_matched(snapshots, "array of numbers")
+        surveys, errors = run_each(jobs, Workers(), "Reading", reading=True)
+    rows = [
+        {"source": e.source, "name": e.name, "shape": e.array.shape, "dtype": e.array.dtype}
+        | vars(facts)
+        | {"non_finite": facts.bad.total}
+        for e, facts in surveys.items()
+    ]
+    heading = ["norm = ||M||_F, asymmetry = ||M - M^T||_F / ||M||_F"]
+    return Result("inspect", COLUMNS, {"raw": raw}, rows, remarks + errors, heading).delivered()

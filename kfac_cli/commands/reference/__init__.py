@@ -1,0 +1,1 @@
+"""The commands that work out a reference from a layer's samples."""

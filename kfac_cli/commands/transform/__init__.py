@@ -1,0 +1,1 @@
+"""The commands that make new arrays from factors."""

@@ -1,1 +1,0 @@
-"""Mathematics on arrays. No paths and no printing."""

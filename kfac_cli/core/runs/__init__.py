@@ -1,1 +1,0 @@
-"""A series of checkpoints, reduced to a few numbers for each layer."""

@@ -1,1 +1,0 @@
-"""Sums over a layer's samples."""

@@ -1,1 +1,0 @@
-"""Writes that appear whole or not at all."""

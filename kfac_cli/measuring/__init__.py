@@ -1,0 +1,1 @@
+"""The eigenvalue work that `check`, `condition` and `spectrum` share."""

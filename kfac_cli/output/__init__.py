@@ -1,0 +1,1 @@
+"""Writes results, pages and pictures, each whole or not at all."""

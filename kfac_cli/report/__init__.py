@@ -1,0 +1,1 @@
+"""What a command returns, and each format that it is shown in."""

@@ -1,0 +1,55 @@
+"""A report as one HTML page that needs no network. Its markup, style and script lie beside this."""
+
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from kfac_cli.report.data import skipped_lines
+from kfac_cli.report.result import History, Result
+from kfac_cli.text import plain
+
+# Findings past this many are folded away, so that the map stays near the top.
+OPEN = 5
+
+
+def page(result: Result) -> str:
+    def text(name: str) -> str:
+        return files(__name__).joinpath(name).read_text(encoding="utf-8")
+
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["plain"] = plain
+    story, chart = isinstance(result, History), result.chart
+    lines = (
+        [*result.heading, *result.summary] if story else [*result.summary[::-1], *result.heading]
+    )
+    blamed = sorted((f for f in result.findings if f.name), key=lambda f: f.severity)
+    data = chart and {
+        "axis": chart.axis,
+        "columns": chart.columns,
+        "lanes": [x._asdict() for x in chart.lanes],
+    }
+    return environment.from_string(text("page.html")).render(
+        result=result,
+        lines=lines,
+        open=OPEN,
+        first=next((f.layer or f.name for f in blamed), ""),
+        notes=[*map(str, result.layouts), *result.said("warning"), *result.said("note")],
+        skipped=skipped_lines(result),
+        data=_short(data),
+        style=text("page.css"),
+        script=text("page.js"),
+    )
+
+
+def _short(value: Any) -> Any:
+    """Four digits are all that the page shows, and JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _short(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_short(item) for item in value]
+    if isinstance(value, float):
+        return float(f"{value:.4g}") if abs(value) < 1e308 else str(value)
+    return plain(value) if isinstance(value, str) else value

@@ -1,0 +1,116 @@
+"""Threads and processes on this machine, and the number of threads that BLAS may use."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+from kfac_cli.errors import WorkerError
+from kfac_cli.machine import OWN_PROCESS
+from kfac_cli.runtime import serialisation
+from kfac_cli.runtime.interrupts import on_interrupt
+from kfac_cli.spelling import option
+
+T = TypeVar("T")
+Ticket = TypeVar("Ticket")
+
+BLAS_VARIABLES = "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"
+
+
+_limiting = threading.Lock()
+
+
+@contextmanager
+def blas_threads(threads: int) -> Iterator[None]:
+    """Hold BLAS to at most `threads`. A lower limit that the user has set stands."""
+    from threadpoolctl import ThreadpoolController
+
+    # The limit is the whole process's, so of two calls at once only the first may set it.
+    if not _limiting.acquire(blocking=False):
+        yield
+        return
+    with ExitStack() as stack:
+        stack.callback(_limiting.release)
+        blas = ThreadpoolController().select(user_api="blas")
+        threads = min([threads, *(library["num_threads"] for library in blas.info())])
+        stack.enter_context(blas.limit(limits=threads))
+        # For SciPy's BLAS, which may load later, and for new processes.
+        for name in BLAS_VARIABLES if OWN_PROCESS.get() else ():
+            stack.callback(_restore, name, os.environ.get(name))
+            os.environ[name] = str(threads)
+        yield
+
+
+def _restore(name: str, value: str | None) -> None:
+    if value is None:
+        del os.environ[name]
+    else:
+        os.environ[name] = value
+
+
+def in_order(tickets: Iterable[Ticket], collect: Callable[[Ticket], T], ahead: int) -> Iterator[T]:
+    """Collect lazily submitted work in order, with at most `ahead` results waiting in memory."""
+    pending: deque[Ticket] = deque()
+    for ticket in tickets:
+        pending.append(ticket)
+        if len(pending) >= ahead:
+            yield collect(pending.popleft())
+    while pending:
+        yield collect(pending.popleft())
+
+
+def on_threads(tasks: Sequence[Callable[[], T]], threads: int) -> Iterator[T]:
+    if threads == 1:
+        yield from (task() for task in tasks)
+        return
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    with ThreadPoolExecutor(threads) as pool:
+        yield from in_order(map(pool.submit, tasks), Future.result, 2 * threads)
+
+
+def in_processes(tasks: Sequence[Callable[[], T]], processes: int) -> Iterator[T]:
+    """Processes, because SciPy's LAPACK calls hold the interpreter's lock."""
+    import multiprocessing
+    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+
+    context = multiprocessing.get_context("spawn")
+
+    def kill() -> None:
+        for child in multiprocessing.active_children():
+            child.kill()
+
+    with (
+        on_interrupt(kill),
+        blas_threads(1),
+        ProcessPoolExecutor(processes, context, _follow_parent) as pool,
+    ):
+        try:
+            for future in [
+                pool.submit(serialisation.run, serialisation.pack(task)) for task in tasks
+            ]:
+                yield future.result()
+        except BaseException as error:
+            kill()
+            if isinstance(error, BrokenProcessPool):
+                raise WorkerError(
+                    "a worker process was killed, most likely for lack of memory. "
+                    f"Try {option('jobs', 1)}."
+                ) from error
+            raise
+
+
+def _follow_parent() -> None:
+    """Leave Ctrl-C to the parent, and end when it does, even if it is killed."""
+    import multiprocessing
+    import signal
+
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+        os._exit(2)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=wait, daemon=True).start()

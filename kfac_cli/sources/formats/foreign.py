@@ -1,0 +1,101 @@
+"""Names the files that kfac does not read, and says whether they hold arrays.
+
+In a folder, a file that holds arrays and cannot be read is an error. Any other is passed over.
+"""
+
+import re
+from typing import Any
+
+from kfac_cli.errors import SourceError
+from kfac_cli.sources.formats.binary.files import OtherFormatError
+
+READS = (
+    "kfac reads .npy, .npz, HDF5, MATLAB files, safetensors, PyTorch checkpoints, pickles, msgpack "
+    "and Orbax."
+)
+_EXTENSIONS = r"npy|npz|h5|hdf5?|mat|safetensors|pth?|pth\.tar|ckpt|msgpack|pkl|pickle|joblib"
+_PACKED = r"(\.(gz|bz2|xz|lzma|z|zst|lz4|zip))?"
+# What a dump or a checkpoint is called.
+ARRAY_EXTENSIONS = re.compile(
+    rf"(\.({_EXTENSIONS})|(state_dict|model|optimizer)[^/]*\.bin){_PACKED}$", re.I
+)
+# Other programs' formats for arrays, which are no checkpoints of a run.
+EXPORT_EXTENSIONS = re.compile(rf"\.(gguf|onnx|mtx){_PACKED}$", re.I)
+# How the formats that kfac reads begin, and the name of such a file in a tar archive's header.
+ARRAY_START = re.compile(rb"\x93NUMPY|PK\x03\x04|\x89HDF|MATLAB |\x80[\x02-\x05]|.{7}\x00\{", re.S)
+TAR_MEMBER = re.compile(rf"\w\.({_EXTENSIONS})\x00".encode())
+JOBLIB_MODULE = "joblib.numpy_pickle"
+JOBLIB = "it is joblib's format. Save it again with pickle or np.savez."
+COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "bzip2": rb"BZh[1-9]1AY",
+    "xz": rb"\xfd7zXZ\x00",
+    "LZMA": rb"\x5d\x00\x00",
+    "zlib": rb"\x78[\x01\x9c\xda]|\x78\x5e.{0,8}[\x80-\xff]",
+    "Zstandard": rb"\x28\xb5\x2f\xfd",
+    "LZ4": rb"\x04\x22\x4d\x18",
+}
+# How much of a file is looked at. bzip2 gives nothing until it has a whole block of 900 kB.
+PEEK = 2**20
+
+
+def is_named_for_arrays(path: str) -> bool:
+    """Does its name say that the file holds arrays?"""
+    return bool(ARRAY_EXTENSIONS.search(path) or EXPORT_EXTENSIONS.search(path))
+
+
+def refusal(start: bytes) -> SourceError:
+    """Return why a file that begins with `start` cannot be read.
+
+    It is an OtherFormatError unless the content shows that the file holds arrays.
+    """
+    if not start:
+        return OtherFormatError("it is empty (0 bytes). The step that writes it may have failed.")
+    if start.startswith(b"version https://git-lfs"):
+        return OtherFormatError("it is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if start.startswith(b"GGUF"):
+        return SourceError(f"it is a GGUF model. {READS}")
+    if start.startswith(b"%%MatrixMarket"):
+        return SourceError("it is a Matrix Market file. Save the dense matrix with np.save.")
+    if _is_tar(start):
+        return _packed("it is a tar archive. Unpack it first.", start)
+    for name, signature in COMPRESSIONS.items():
+        if re.match(signature, start, re.S):
+            inside = _unpacked(name, start)
+            if JOBLIB_MODULE.encode() in inside:
+                return SourceError(f"{JOBLIB} This one is also compressed, with {name}.")
+            return _packed(f"it is compressed with {name}. Unpack it first.", inside)
+    has_control_bytes = re.search(rb"[\x00-\x08\x0e-\x1f]", start[:512])
+    if start.startswith((b"\xff\xfe", b"\xfe\xff")) or not has_control_bytes:
+        return OtherFormatError(f"it is text, not an array file. Save it with np.save. {READS}")
+    return OtherFormatError(f"it is damaged, truncated or in an unknown format. {READS}")
+
+
+def _is_tar(start: bytes) -> bool:
+    return start[257:262] == b"ustar"
+
+
+def _packed(message: str, inside: bytes) -> SourceError:
+    holds_arrays = TAR_MEMBER.search(inside) if _is_tar(inside) else ARRAY_START.match(inside)
+    return SourceError(message) if holds_arrays else OtherFormatError(message)
+
+
+def _unpacked(compression: str, start: bytes) -> bytes:
+    """Return the first bytes inside, or none where Python has no decoder or they are damaged."""
+    import bz2
+    import lzma
+    import zlib
+
+    decoders: dict[str, Any] = {
+        "gzip": zlib.decompressobj(wbits=16 + zlib.MAX_WBITS),
+        "zlib": zlib.decompressobj(),
+        "bzip2": bz2.BZ2Decompressor(),
+        "xz": lzma.LZMADecompressor(),
+        "LZMA": lzma.LZMADecompressor(memlimit=2**28),
+    }
+    if compression not in decoders:
+        return b""
+    try:
+        return bytes(decoders[compression].decompress(start, PEEK))
+    except (OSError, zlib.error, lzma.LZMAError):
+        return b""

@@ -1,0 +1,38 @@
+"""An HDF5 file's attributes and non-numeric datasets, which may hold text."""
+
+import os
+from typing import Any
+
+import h5py
+import numpy as np
+
+from kfac_cli.model.store import Handles
+from kfac_cli.sources.formats.binary.files import File, reading
+from kfac_cli.sources.formats.hdf5.guard import opened, rehearse
+
+
+def portable(dtype: np.dtype[Any]) -> bool:
+    """Would a value still hold in another file? An object reference would not."""
+    return bool(h5py.check_string_dtype(dtype)) or not dtype.hasobject
+
+
+def fetch(handles: Handles, file: File, name: str) -> Any:
+    with reading(f"{file.path}:{name}"):
+        dataset = opened(handles, file)[os.fsencode(name)]
+        if dataset.dtype.hasobject:
+            handles.get(rehearse, file)
+        return np.asarray(dataset[()], dtype=dataset.dtype)
+
+
+def attributes(handles: Handles, file: File, name: str) -> dict[str, Any]:
+    """The portable ones, less MATLAB's, which would mark a copy's axes as reversed."""
+    with reading(f"{file.path}:{name}"):
+        node = opened(handles, file)[os.fsencode(name)]
+        dtypes = {key: node.attrs.get_id(key).dtype for key in node.attrs}
+        if any(dtype.hasobject for dtype in dtypes.values()):
+            handles.get(rehearse, file)
+        return {
+            key: node.attrs[key]
+            for key, dtype in dtypes.items()
+            if portable(dtype) and not str(key).startswith("MATLAB_")
+        }

@@ -1,0 +1,1 @@
+"""Which stored array is what, and how to name and scale it."""

@@ -1,0 +1,1 @@
+"""A layout for each library that kfac knows."""
