@@ -5,8 +5,6 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-KIND_OF_PARAMETER = re.compile(r"weight|bias|kernel")
-
 
 class Names(NamedTuple):
     """All that one array, layer or module goes by."""
@@ -32,17 +30,11 @@ class Globs(NamedTuple):
 
 
 def selects(glob: str, names: Names) -> bool:
-    """Does `glob` choose it, by one of its own names or by its owner's?
-
-    `*attn*` chooses the state of those layers. `*.weight` means the weights themselves.
-    """
+    """Does `glob` choose it, by one of its own names or by its owner's?"""
     glob = glob.lstrip("/")
-    if _matches(glob, names.own):
+    if _matches(glob, names.own) or _matches(glob, names.owners):
         return True
-    if names.unopened and _could_match_inside(glob, names.own):
-        return True
-    means_weights = glob.startswith("*") and KIND_OF_PARAMETER.search(glob)
-    return not means_weights and _matches(glob, names.owners)
+    return names.unopened and _could_match_inside(glob, names.own)
 
 
 def unmatched(globs: Iterable[str], held: Sequence[Names]) -> list[str]:
@@ -51,7 +43,7 @@ def unmatched(globs: Iterable[str], held: Sequence[Names]) -> list[str]:
 
 
 def _excludes(glob: str, names: Names) -> bool:
-    """Leaving out too much would hide faults, so only a glob with a fixed start reaches owners."""
+    """A glob that starts with `*` does not reach owners: `*.weight` must not take the factors."""
     glob = glob.lstrip("/")
     if _matches(glob, names.own):
         return True

@@ -73,6 +73,14 @@ class Writer:
                 f"{option('force', True)} to replace it."
             )
 
+    def require_inputs_kept(self) -> None:
+        """Refuse to replace arrays that are being read, for a result that holds less than they."""
+        if self.destination and (lost := self.protected.intersection(self.names)):
+            raise OutputError(
+                f"{self.destination.path} is also an input, and this result would take the place "
+                f"of {some(sorted(lost))}. Write to another file or group."
+            )
+
     def place(self, name: str) -> str:
         return self.destination.place(name, self.single) if self.destination else name
 

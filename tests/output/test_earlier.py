@@ -66,3 +66,9 @@ def test_a_layer_that_is_changed_in_place_keeps_its_derived_arrays(kfac, command
     result = kfac(f"{command} {decay} -o ref.h5 --force")
     assert len(names("fc")) == 5
     assert result.err.count("now out of date") == 1
+
+
+def test_eigenvalues_do_not_take_the_place_of_their_factors(kfac):
+    assert kfac("spectrum ref.h5 -o ref.h5 --force").refused("also an input", "fc/A")
+    assert kfac("spectrum ref.h5 -o ref.h5:spectra").code == 0
+    assert load_h5("ref.h5")["fc/A"].shape == (4, 4)

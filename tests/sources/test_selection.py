@@ -67,6 +67,7 @@ def test_a_layer_and_a_member_of_a_stack_can_be_selected(kfac):
         ({"exclude": "*inv_factor*"}, {"fc0.weight", "fc1.weight", "fc2.weight"}),
         ({"exclude": "fc1*"}, {"fc0.weight", "fc2.weight"}),
         ({"select": "*c1*"}, {"fc1.weight"}),
+        ({"select": ["fc0*", "*fc2.weight"]}, {"fc0.weight", "fc2.weight"}),
         ({"select": ["fc0.weight", "*state/2/*"]}, {"fc0.weight", "fc2.weight"}),
     ],
 )

@@ -104,6 +104,8 @@ def spectrum(
         writer = (
             Writer(saving, [*saved_as.values()], snapshots) if output is not None and keys else None
         )
+        if writer:
+            writer.require_inputs_kept()
         rows, spectra, errors = _of_layers(todo.found, damping, mode, precision, workers)
         more = _of_singles(todo, damping, precision, workers)
     rows, spectra, errors = rows | more[0], spectra | more[1], todo.remarks + errors + more[2]

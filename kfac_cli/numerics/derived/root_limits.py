@@ -71,6 +71,10 @@ class Limits:
             smallest = max(
                 smallest, (factor_norm / schedule.kept + schedule.epsilon) ** (-1 / power)
             )
+        elif schedule.kept and not schedule.scaled and largest > 0:
+            # Whatever the damping was, Y's eigenvalues spread no wider than the factor's did.
+            top = float(np.float64(largest) ** -power) + factor_norm / schedule.kept
+            smallest = max(smallest, top ** (-1 / power) if top > 0 else 0.0)
         of_root = 2 * max(1.0, power) * solver + power * ratio(self.blur(largest), smallest)
         return of_root + rounding(self.width, self.factor_type) + self._iteration_error
 

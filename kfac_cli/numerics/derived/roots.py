@@ -73,6 +73,10 @@ def _against_factor(values: Floats, factor: Floats, power: float, limits: Limits
     limit = limits.misfit(power, float(values.min()), float(values.max()), norm)
     if limit > root_limits.BLURRED:
         return Verdict(partial=LOST)
+    lost = values <= limits.blur(values.max())
+    null = factor.diagonal() <= rounding(len(values), limits.factor_type) * norm
+    if schedule.epsilon is None and lost.any() and null[lost].all():
+        return Verdict(partial="it is zero where its factor is, as a pseudo-inverse is")
     values = np.maximum(values, limits.blur(values.max()))
     y = values**-power
     size = 0.0

@@ -10,7 +10,7 @@ from kfac_cli.limits import require_loadable
 from kfac_cli.model.tree import Content, Node, Unreadable, complex_numbers
 from kfac_cli.sources.formats.binary.elements import NARROW, NATIVE, Element, Encoded, unknown_type
 from kfac_cli.sources.formats.binary.files import File, OtherFormatError
-from kfac_cli.sources.formats.objects import ObjectWalk, Plain, list_content
+from kfac_cli.sources.formats.objects import ObjectWalk, Plain
 
 ARRAY, SCALAR = 1, 3
 # An array too large for one extension is a map with this key, its shape and its flat chunks.
@@ -47,7 +47,7 @@ def read(file: File) -> Node:
                 np.concatenate([c.raw for c in chunks]).reshape(shape), chunks[0].element
             )
         if not isinstance(node, msgpack.ExtType):
-            return list_content(node)
+            return None
         if node.code == SCALAR and isinstance(scalar := array(node), Encoded):
             return scalar.read().item()  # type: ignore[no-any-return]
         unknown = Unreadable(f"it is msgpack's extension {node.code}, which is not Flax's array.")

@@ -26,6 +26,13 @@ ARRAY_START = re.compile(rb"\x93NUMPY|PK\x03\x04|\x89HDF|MATLAB |\x80[\x02-\x05]
 TAR_MEMBER = re.compile(rf"\w\.({_EXTENSIONS})\x00".encode())
 JOBLIB_MODULE = "joblib.numpy_pickle"
 JOBLIB = "it is joblib's format. Save it again with pickle or np.savez."
+ARRAY_FORMATS = {
+    "a GGUF model": rb"GGUF",
+    "a Matrix Market file": rb"%%MatrixMarket",
+    "a NetCDF 3 file": rb"CDF[\x01\x02\x05]",
+    # A type, two lengths, a flag for complex numbers, the length of a name, and the name.
+    "a MATLAB level 4 file": rb"[\0\n\x14\x1e(2]\0{3}.{8}[\0\1]\0{3}[\2-@]\0{3}[A-Za-z]",
+}
 COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
     "bzip2": rb"BZh[1-9]1AY",
@@ -53,10 +60,13 @@ def refusal(start: bytes) -> SourceError:
         return OtherFormatError("it is empty (0 bytes). The step that writes it may have failed.")
     if start.startswith(b"version https://git-lfs"):
         return OtherFormatError("it is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if start.startswith(b"GGUF"):
-        return SourceError(f"it is a GGUF model. {READS}")
-    if start.startswith(b"%%MatrixMarket"):
-        return SourceError("it is a Matrix Market file. Save the dense matrix with np.save.")
+    for name, signature in ARRAY_FORMATS.items():
+        if re.match(signature, start, re.S):
+            return SourceError(f"it is {name}, which is not read. Save its arrays with np.savez.")
+    if _is_square_table(start):
+        return SourceError("it is text, not an array file. Save the matrix with np.save.")
+    if start.startswith(b"PAR1"):
+        return OtherFormatError(f"it is a Parquet table. {READS}")
     if _is_tar(start):
         return _packed("it is a tar archive. Unpack it first.", start)
     for name, signature in COMPRESSIONS.items():
@@ -69,6 +79,17 @@ def refusal(start: bytes) -> SourceError:
     if start.startswith((b"\xff\xfe", b"\xfe\xff")) or not has_control_bytes:
         return OtherFormatError(f"it is text, not an array file. Save it with np.save. {READS}")
     return OtherFormatError(f"it is damaged, truncated or in an unknown format. {READS}")
+
+
+def _is_square_table(start: bytes) -> bool:
+    """Is it a square matrix as `np.savetxt` writes one? A log seldom has as many rows as columns."""
+    rows = [line for line in start.splitlines() if line.strip() and not line.startswith(b"#")]
+    try:
+        columns = len([float(word) for word in re.split(rb"[\s,;]+", rows[0].strip())])
+    except (ValueError, IndexError):
+        return False
+    is_cut_short = len(start) == PEEK and len(rows) < columns
+    return columns > 1 and (len(rows) == columns or is_cut_short)
 
 
 def _is_tar(start: bytes) -> bool:

@@ -23,7 +23,7 @@ from kfac_cli.model.tree import (
 )
 from kfac_cli.sources.formats.binary.elements import unknown_type
 from kfac_cli.sources.formats.binary.files import reading
-from kfac_cli.sources.formats.objects import ObjectWalk, Plain, list_content, written_out
+from kfac_cli.sources.formats.objects import ObjectWalk, Plain, written_out
 
 # NumPy lacks these, and their values all fit float32.
 NARROW_FLOATS = "bfloat16", "float8"
@@ -137,7 +137,7 @@ def _leaf(value: Any) -> Content | Plain | None:
         typed_in = written_out(value, 2)
         if typed_in is not None:
             return live_array(typed_in)
-    return list_content(value) or live_array(value)
+    return live_array(value)
 
 
 def _kind(value: Any) -> str:

@@ -1,6 +1,7 @@
 """Turns nested objects into a tree, whether they are pickled or alive."""
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,12 +20,18 @@ SMALL = 64
 
 
 NUMBERS = int, float, np.integer, np.floating
+FACTOR_NAME = re.compile(r"(^|[/_.])(Q?[AG]|A_diagonal|corrected_eigenvalues)$")
+SETTINGS = re.compile(
+    r"(^|[/_])(config|cfg|args|options|hparams|hyper_parameters|param_groups|schedulers?|callbacks"
+    r"|metrics|history|logs?)(/|$)",
+    re.I,
+)
 
 
 class _ListWithNan(NotNumbers):
     @property
     def reason(self) -> str:
-        return "it is a flat list, so it is taken for settings or scores. It holds NaN."
+        return "it is a list that is taken for settings or scores. It holds NaN."
 
 
 def written_out(
@@ -55,20 +62,27 @@ def written_out(
     return array if array.dtype.kind in "fiub" else None
 
 
-def list_content(value: Any, number: Callable[[Any], Any] = lambda item: item) -> Content | None:
-    """Return what a list inside a checkpoint counts as, or None if its items are to be walked.
+def _list_content(value: Any, path: str, number: Callable[[Any], Any]) -> Content | None:
+    """Return what the list or tuple at `path` counts as, or None if its items are to be walked.
 
-    Rows of floats are an array. Flat lists and whole numbers are taken for settings.
+    Under a factor's name, any numbers are an array. Elsewhere, outside a trainer's settings and
+    scores, so are lists of rows of floats, which is what `tolist` gives, and any rows with NaN.
     """
-    if not isinstance(value, list | tuple):
+    named_as_factor = bool(FACTOR_NAME.search(path))
+    array = written_out(value, 1, number)
+    if array is None:
         return None
-    array = written_out(value, 2, number)
-    if array is not None and array.dtype.kind == "f":
+    has_nan = bool((array != array).any())
+    if SETTINGS.search(path):
+        is_array = False
+    elif array.ndim == 1:
+        is_array = named_as_factor
+    else:
+        from_tolist = isinstance(value[0], list) and array.dtype.kind == "f"
+        is_array = named_as_factor or from_tolist or has_nan
+    if is_array:
         return InMemory(array, UNNAMED)
-    plain = [number(item) for item in value]
-    if all(isinstance(item, NUMBERS) for item in plain) and any(x != x for x in plain):
-        return _ListWithNan("a flat list")
-    return None
+    return _ListWithNan("a list") if has_nan else None
 
 
 @dataclass
@@ -80,6 +94,8 @@ class ObjectWalk:
     # (key, child) pairs. A position is an int, and the empty key adds nothing to the path.
     children: Callable[[Any], Iterable[tuple[str | int, Any]]]
     kind: Callable[[Any], str] = lambda _: ""
+    # The plain number that an item of a list stands for.
+    number: Callable[[Any], Any] = lambda item: item
     # By id, the objects not to enter. They are held, so that no other gets the same id.
     barred: dict[int, Any] = field(default_factory=dict)
     visits: int = 0
@@ -95,6 +111,8 @@ class ObjectWalk:
         require_nesting(depth)
         try:
             found = saved if isinstance(saved, Plain) else self.leaf(saved)
+            if found is None and isinstance(saved, list | tuple):
+                found = _list_content(saved, node.path, self.number)
         except Exception as error:
             found = Unreadable(cause(error))
         if isinstance(found, Plain):

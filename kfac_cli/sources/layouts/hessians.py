@@ -30,13 +30,14 @@ TILE = 256
 # can agree by chance, so only from this many pairs of them does a rough agreement count.
 MANY_PAIRS = 28
 ROUGHLY = 0.5
+UNRELATED = 1.1
 TO_ROUNDING = 2.0**-6  # two steps of bfloat16
 
 
 class Form(Enum):
     SYMMETRIC = auto()  # and not diagonal
     ASYMMETRIC = auto()
-    UNDECIDED = auto()  # it is diagonal, not finite, or cannot be read
+    UNDECIDED = auto()  # it is diagonal, in between, not finite, or cannot be read
 
 
 def misnamed_factors(snapshot: Snapshot) -> set[Entry]:
@@ -84,8 +85,11 @@ def _is_candidate(entry: Entry) -> bool:
 
 
 def _can_only_be_a_parameter(entry: Entry) -> bool:
-    named_as_one = entry.role is Role.WEIGHT or bool(BIAS.search(entry.name))
-    return named_as_one and entry.array.ndim > 0 and not is_square(entry.array.shape)
+    """A vector under a weight's name may be a norm layer's diagonal Hessian, so it is no sign."""
+    array = entry.array
+    if entry.role is Role.WEIGHT:
+        return array.ndim > 1 and not is_square(array.shape)
+    return array.ndim == 1 and bool(BIAS.search(entry.name))
 
 
 def _form(entry: Entry) -> Form:
@@ -102,8 +106,11 @@ def _form(entry: Entry) -> Form:
                 return Form.UNDECIDED
             tile, mirror = tile / peak, mirror / peak
             tolerance = ROUGHLY if np.count_nonzero(tile) >= 2 * MANY_PAIRS else TO_ROUNDING
-            agree = np.linalg.norm(tile - mirror) <= tolerance * np.linalg.norm(tile)
-            return Form.SYMMETRIC if agree else Form.ASYMMETRIC
+            asymmetry = np.linalg.norm(tile - mirror) / np.linalg.norm(tile)
+            if asymmetry <= tolerance:
+                return Form.SYMMETRIC
+            # Only entries that have nothing to do with their mirrors are a sign of a weight.
+            return Form.ASYMMETRIC if asymmetry >= UNRELATED else Form.UNDECIDED
     except KfacError:
         # The command that reads it reports the cause.
         pass

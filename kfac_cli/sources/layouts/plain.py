@@ -27,8 +27,6 @@ FIELDS = {"Q": "eigenvectors", "eigenvalues_": "eigenvalues", "inverse_": "inver
 MOMENTS = re.compile(
     r"(^|/)state/[^/]+/((max_)?exp_avg(_sq)?|exp_inf|square_avg|momentum_buffer|sum)$"
 )
-# Where a trainer keeps lists such as each group's two betas.
-SETTINGS = re.compile(r"(^|/)(param_groups|\w*schedulers?|hyper_parameters|hparams)/")
 
 
 class LayerRole(NamedTuple):
@@ -134,5 +132,4 @@ def _is_parameter(entry: Entry) -> bool:
         or bool(entry.model_name)
         or entry.role is Role.CONSTANT
         or bool(MOMENTS.search(entry.name))
-        or bool(SETTINGS.search(entry.name))
     )

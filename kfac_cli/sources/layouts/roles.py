@@ -22,6 +22,9 @@ def role_of(node: Node, array: LazyArray) -> Role:
     path = node.path
     if SETTING.search(path) and not WEIGHT.search(path) and array.ndim < 2:
         return Role.CONSTANT
+    # MATLAB has no scalars but 1 x 1 matrices.
+    if node.origin.kind == ".mat" and array.size == 1:
+        return Role.CONSTANT
     if STATE.search(path) and not MODEL.search(path):
         return Role.STATE
     if WEIGHT.search(path):

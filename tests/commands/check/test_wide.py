@@ -8,6 +8,7 @@ import pytest
 
 import kfac_cli as k
 from kfac_cli.numerics.derived import bases, roots, wide_roots
+from tests.support import gram
 
 BETA, PERIOD, EPSILON = 0.9, 5, 1e-6
 FRESH, LAGGING = 20, 23
@@ -100,3 +101,18 @@ def test_a_lagging_eigenvalue_beyond_the_first_few(width):
             factor_matrices_eigenvalues=saved.astype("f4"),
         )
         assert errors(state) == expected
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("width", [16, 257])
+def test_an_inverse_whose_damping_is_not_recorded(width, dtype):
+    def layer(factor, inverse):
+        return {"A": factor.astype(dtype), "G": np.eye(2), "inverse_A": inverse.astype(dtype)}
+
+    factor = gram(width)
+    inverse = np.linalg.inv(factor + 1e-3 * np.eye(width))
+    assert not errors(layer(factor, inverse))
+    inverse[width // 2 :] = inverse[:, width // 2 :] = 0
+    assert errors(layer(factor, inverse)) == ["wrong-inverse"]
+    singular = gram(width, samples=5)
+    assert not errors(layer(singular, np.linalg.pinv(singular, 1e-9, hermitian=True)))

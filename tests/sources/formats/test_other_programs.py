@@ -65,6 +65,9 @@ def by_joblib(saved, compress=0):
         ("dump.tar", tarred("A.npy", npy(NAN)), "tar archive"),
         ("dump.tgz", gzip.compress(tarred("A.npy", npy(NAN))), "gzip"),
         ("dump.zip", zipped("A.pkl", pickle.dumps(NAN)), "zip archive"),
+        ("A.csv", b"1.0,nan\nnan,1.0\n", "text"),
+        ("A.nc", b"CDF\x01\0\0\0\0", "NetCDF"),
+        ("A.mat", np.array([0, 1, 1, 0, 2], "<i4").tobytes() + b"A\0" + bytes(8), "level 4"),
         ("A.mtx", b"%%MatrixMarket matrix array real general\n1 1\nnan\n", "Matrix Market"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
@@ -84,9 +87,10 @@ def test_a_packed_log_is_passed_over(kfac):
     os.mkdir("d")
     np.save("d/G.npy", G)
     Path("d/train.log.gz").write_bytes(gzip.compress(b"loss nan\n"))
+    Path("d/loss.txt").write_text("1 0.9\n2 0.8\n3 nan\n")
     Path("d/code.tar.gz").write_bytes(gzip.compress(tarred("train.py", b"import torch\n")))
     result = kfac("check d --json")
-    assert (result.code, len(result.json["skipped"])) == (0, 2)
+    assert (result.code, len(result.json["skipped"])) == (0, 3)
 
 
 def test_a_packed_checkpoint_is_trouble_in_a_run(kfac):
@@ -114,6 +118,7 @@ def test_a_matrix_that_is_written_out_in_a_pickle(kfac, spelt):
 
 def test_nested_lists_keep_their_values_and_settings_stay_settings(kfac):
     settings = {"kernels": [[3, 3], [3, 1]], "scheduler": {"betas": [(0.9, 0.99), (0.9, 0.5)]}}
+    settings["config"] = {"ranges": [[-1.0, 64.0], [64.0, np.inf]]}
     saved = {"A": A.tolist(), "losses": [1.0, np.nan]} | settings
     Path("f.pkl").write_bytes(pickle.dumps(saved))
     save_msgpack("f.msgpack", saved)
@@ -122,6 +127,20 @@ def test_nested_lists_keep_their_values_and_settings_stay_settings(kfac):
         assert_array_equal(factor, A)
         result = k.check(source)
         assert (result.passed, [x["name"] for x in result.skipped]) == (True, ["losses"])
+
+
+@pytest.mark.parametrize(
+    ("saved", "rule"),
+    [({"A": [[1, 2], [2, 1]]}, "indefinite"), ({"A_diagonal": [1.0, np.nan]}, "non-finite")],
+)
+def test_any_list_under_a_factor_s_name_is_an_array(kfac, saved, rule):
+    Path("f.pkl").write_bytes(pickle.dumps({"fc": saved | {"G": G}, "crop": [(0.1, 1.0)] * 2}))
+    assert [found for found, _ in kfac("check f.pkl --json").findings] == [rule]
+
+
+def test_matlab_s_scalars_are_no_factors(kfac):
+    scipy.io.savemat("f.mat", {"A": A, "G": G, "step": 0, "loglik": -3.2})
+    assert "Passed: 0 errors, 0 warnings. Checked 2 factors" in kfac("check f.mat").out
 
 
 def test_a_list_that_repeats_itself_past_the_limit_is_refused(kfac):

@@ -56,6 +56,15 @@ def test_other_faults_among_hessians():
     assert errors(saved) == {("zero", "b.weight"), ("asymmetric", "c.weight")}
 
 
+def test_diagonal_hessians_and_one_wrong_entry_make_no_model():
+    norms = {"ln1.weight": np.ones(12), "ln2.weight": np.ones(12)}
+    assert errors(norms | {"q.weight": INDEFINITE}) == {("indefinite", "q.weight")}
+    damaged = gram(12)
+    damaged[0, 1] += 1
+    saved = {"q.weight": INDEFINITE, "k.weight": damaged}
+    assert errors(saved) == {("indefinite", "q.weight"), ("asymmetric", "k.weight")}
+
+
 def test_a_wide_hessian_whose_first_features_are_dead_and_a_stack(kfac):
     wide = np.zeros((312, 312))
     wide[300:, 300:] = INDEFINITE

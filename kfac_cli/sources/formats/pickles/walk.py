@@ -5,7 +5,7 @@ from typing import Any
 
 from kfac_cli.model.arrays import UNNAMED, InMemory
 from kfac_cli.model.tree import SPARSE, Content, Node, Unreadable
-from kfac_cli.sources.formats.objects import ObjectWalk, Plain, list_content, written_out
+from kfac_cli.sources.formats.objects import ObjectWalk, Plain, written_out
 from kfac_cli.sources.formats.pickles import ndarrays
 from kfac_cli.sources.formats.pickles.inert import Inert, Reference, name_of
 from kfac_cli.sources.formats.pickles.tensors import Storage, Tensors
@@ -21,7 +21,7 @@ def tree_of(saved: Any, storage: Callable[[Any], Storage]) -> Node:
         if isinstance(node, Reference) or name_of(node) == "_load_from_bytes":
             return storage(node).whole()
         if not isinstance(node, Inert):
-            return _written_array(node) if id(node) in data else list_content(node, _number)
+            return _written_array(node) if id(node) in data else None
         origin = node.origin
         if _is_sparse(node):
             return SPARSE
@@ -38,7 +38,7 @@ def tree_of(saved: Any, storage: Callable[[Any], Storage]) -> Node:
     # The whole pickle and an object array's items are data, so any list of numbers there is too.
     data = {id(saved)}
     tensors = Tensors(storage, leaf)
-    return ObjectWalk(leaf, _children, _kind).tree(saved)
+    return ObjectWalk(leaf, _children, _kind, _number).tree(saved)
 
 
 def _written_array(node: Any) -> Content | None:
