@@ -82,7 +82,7 @@ def refusal(start: bytes) -> SourceError:
 
 
 def _is_square_table(start: bytes) -> bool:
-    """Is it a square matrix as `np.savetxt` writes one? A log seldom has as many rows as columns."""
+    """Return whether it is a square matrix as `np.savetxt` writes one, which a log seldom is."""
     rows = [line for line in start.splitlines() if line.strip() and not line.startswith(b"#")]
     try:
         columns = len([float(word) for word in re.split(rb"[\s,;]+", rows[0].strip())])
