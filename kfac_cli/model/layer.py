@@ -101,10 +101,10 @@ class Layer:
     unscaled: bool = False  # `corrected` is a sum whose count is lost
     owner: str = ""  # shared by the blocks that an optimiser cuts one parameter into
     summed_in: str | None = None  # the type of its factors' terms, if that is not their own
-    parameter: str = ""  # the name of its weight, where that is saved beside it
+    weight: Entry | None = None  # its saved weight, which is not among its `entries`
     settings: Mapping[str, float] = field(default_factory=dict)  # such as its learning rate
     presumed: bool = False  # only its shape says that it is a factor, so it may be a weight
-    weight: bool = False  # it is square, and yet its name or its company says that it is a weight
+    is_weight: bool = False  # it is square, and yet its name or its company says it is a weight
     # Half a layer is one layer with the half in another source that has the same `mate`.
     mate: Hashable = None
 
@@ -143,7 +143,8 @@ class Layer:
         """This block with each of its entries changed, or dropped for None."""
 
         def changed(holder: Any) -> dict[str, Any]:
-            return {role: change(x) for role, x in vars(holder).items() if isinstance(x, Entry)}
+            arrays = {role: x for role, x in vars(holder).items() if isinstance(x, Entry)}
+            return {role: change(x) for role, x in arrays.items() if role != "weight"}
 
         parts = tuple(replace(part, **changed(part)) for part in self.axes)
         return replace(self, axes=parts, **changed(self))

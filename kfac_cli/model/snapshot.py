@@ -52,6 +52,8 @@ class Snapshot:
     layers: tuple[Layer, ...] = ()
     others: tuple[Entry, ...] = ()  # plain arrays that are no curvature
     auxiliary: tuple[Entry, ...] = ()  # what is kept with a library's curvature, such as the model
+    # The model's weights by parameter name. Each is also in `others`, `auxiliary` or `layers`.
+    weights: Mapping[str, Entry] = field(default_factory=dict)
     texts: tuple[Text, ...] = ()
     problems: tuple[Problem, ...] = ()
     attributes: Mapping[str, Callable[[], dict[str, Any]]] = field(default_factory=dict)

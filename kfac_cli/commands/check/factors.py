@@ -157,7 +157,7 @@ def _cases(
         weights = skew > WEIGHT_ASYMMETRY * math.hypot(*(p.frobenius for p in profiles))
         for f, profile in zip(members, profiles, strict=True):
             weight = f.block.presumed and (weights or profile.asymmetry > WEIGHT_ASYMMETRY)
-            weight = weight or f.block.weight or not is_square(profile.shape)
+            weight = weight or f.block.is_weight or not is_square(profile.shape)
             cases[f] = FactorCase(
                 *f.entry.key,
                 settings[f],
@@ -179,7 +179,7 @@ def _cases(
         if (
             stacked
             and sum(f in cases for f in members) == whole.array.shape[0]
-            and not members[0].block.weight
+            and not members[0].block.is_weight
         ):
             shared = _settings(config, members[0], [whole.name])
             wholes.append(

@@ -16,7 +16,6 @@ from kfac_cli.model.store import Address
 from kfac_cli.numerics.fingerprint import Fingerprint, fingerprint
 from kfac_cli.numerics.precision import EPS, coarsest, float_type
 from kfac_cli.report.result import Message, Remark
-from kfac_cli.sources.layouts.weights import weights_of
 from kfac_cli.sources.opening import Names, Sources, described
 from kfac_cli.sources.selection import Selection, names_of, selectable
 from kfac_cli.sources.skipped import left_out
@@ -56,15 +55,16 @@ class _Reader:
     def read(self) -> Outcome:
         snapshot, selection = self.snapshot, self.selection
         # A square matrix that has only its shape to go by counts only where there is nothing else.
-        blocks = [b for b in snapshot.layers if b.entries and not b.weight]
+        blocks = [b for b in snapshot.layers if b.entries and not b.is_weight]
         blocks = [b for b in blocks if not b.presumed] or blocks
-        weights, spare = weights_of(snapshot)
+        owned = {layer.weight for layer in snapshot.layers}
+        spare = {name: entry for name, entry in snapshot.weights.items() if entry not in owned}
         owners = defaultdict[str, list[Layer]](list)
         weight_of: dict[str, Entry] = {}
         passed = set[Entry | None]()
         for block in blocks:
             chosen = self._selected_part(block)
-            weight = weights.get(block)
+            weight = block.weight
             if not chosen.entries:
                 passed |= {*block.entries, weight}
                 continue

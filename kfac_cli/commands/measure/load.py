@@ -38,7 +38,7 @@ def load(
                 raise SourceError(remark.text)
         factors = {}
         for entry, block, _ in found.factors:
-            if block.weight:
+            if block.is_weight:
                 continue
             require_matrix(entry.array.label, entry.array.shape)
             values = np.array(entry.array.read())

@@ -193,7 +193,7 @@ class _Run:
         """The regularised matrix or stack, or None if it is to be copied."""
         whole = factors[0].entry.whole
         dtype = self.output.result_type([whole.array])
-        if factors[0].block.weight:
+        if factors[0].block.is_weight:
             self.weights.append(whole.name)
             return None
         if not factors[0].entry.stack:

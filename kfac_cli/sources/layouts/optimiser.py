@@ -17,11 +17,10 @@ class Parameter(NamedTuple):
     state: Node
     group: Node  # empty where the settings were not saved
     layer: str | None = None
-    weight: str = ""  # its path in the model beside it
 
     def block(self, home: Node, parts: Iterable[Axis], **more: Any) -> Layer:
         """The curvature at `home`, which is this parameter's state or a piece of it."""
-        more |= {"model_name": self.layer, "parameter": self.weight}
+        more |= {"model_name": self.layer}
         return Layer(
             home.path, tuple(parts), settings=settings(self.group), owner=self.state.path, **more
         )
@@ -64,8 +63,10 @@ def parameters(
         weight = weight_named(reader.models, name) if name else None
         if name:
             reader.owners |= dict.fromkeys([*state.walk(), *([weight] if weight else [])], name)
+        if weight:
+            reader.weight_paths[state.path] = weight.path
         group = homes.get(state.key) or Node()
-        found.append(Parameter(state, group, name, weight.path if weight else ""))
+        found.append(Parameter(state, group, name))
     return found
 
 

@@ -91,7 +91,7 @@ def _blocks(snapshot: Snapshot, scope: str) -> Iterator[Layer]:
             weight = entry.role is Role.WEIGHT or (entry.array.size == 1 and mixed)
             if alone or not (weight and entry.array.size == 1):
                 yield Layer(
-                    entry.name, (Axis(entry),), presumed=not alone, weight=weight and not alone
+                    entry.name, (Axis(entry),), presumed=not alone, is_weight=weight and not alone
                 )
     for key, sides in groups.items():
         layer, mark = key

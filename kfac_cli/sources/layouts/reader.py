@@ -30,6 +30,7 @@ class LayoutReader:
     names: Sequence[str] | None = None  # of the parameters, if the user gave them
     problems: list[Problem] = field(default_factory=list)
     owners: dict[Node, str] = field(default_factory=dict)  # the layer that each node belongs to
+    weight_paths: dict[str, str] = field(default_factory=dict)  # by the path of their states
     parameters: int = 0  # how many its optimiser has
 
     @cached_property

@@ -31,6 +31,7 @@ from kfac_cli.sources.layouts.libraries import (
 from kfac_cli.sources.layouts.narrowing import names_only_stored_form, narrowed
 from kfac_cli.sources.layouts.reader import Layout, LayoutReader, whole_number
 from kfac_cli.sources.layouts.roles import role_of
+from kfac_cli.sources.layouts.weights import with_weights
 from kfac_cli.spelling import option
 from kfac_cli.text import count, natural, some
 
@@ -113,7 +114,10 @@ def snapshot(store: Store, reading: ReadOptions) -> Snapshot:
     )
     if not raw and names_only_stored_form(whole):
         return snapshot(store, reading._replace(raw=True))
-    return plain.with_blocks(narrowed(whole, store.lone), store.lone)
+    weight_paths: dict[str, str] = {}
+    for _, reader in readers:
+        weight_paths.update(reader.weight_paths)
+    return with_weights(plain.with_blocks(narrowed(whole, store.lone), store.lone), weight_paths)
 
 
 def _require_named(source: str, names: Sequence[str] | None, counts: list[int]) -> None:
