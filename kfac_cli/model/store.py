@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class Address(NamedTuple):
+    """Where a source lies: `run.h5:layers/fc` has the path `run.h5` and the name `layers/fc`."""
+
     text: str  # as the user wrote it
     path: str
     name: str = ""  # of an array or a group inside
@@ -19,47 +21,55 @@ class Address(NamedTuple):
 
 
 class Handles:
-    """Open files and the like, made on first use and closed together."""
+    """A cache of open files and the like, which are closed together when its `with` block ends."""
 
     def __init__(self) -> None:
-        self._lock, self._held = threading.RLock(), defaultdict[object, dict[Hashable, Any]](dict)
+        self._lock = threading.RLock()
+        # For each function, its results by their arguments, the most recently used last.
+        self._caches: defaultdict[object, dict[Hashable, Any]] = defaultdict(dict)
 
     def get(self, make: Callable[..., T], *arguments: Hashable, keep: int | None = None) -> T:
-        """`make(*arguments)`, made once. Past the last `keep`, one lasts only while it is used."""
+        """Return `make(*arguments)`, which is called only if its result is not in the cache.
+
+        With `keep`, only so many of `make`'s most recently used results stay in the cache. An
+        older one is dropped but not closed, since another thread may still be using it.
+        """
         with self._lock:
-            held = self._held[make]
-            made: T = held.pop(arguments) if arguments in held else make(*arguments)
-            held[arguments] = made
-            if keep and len(held) > keep:
-                del held[next(iter(held))]
-            return made
+            cache = self._caches[make]
+            handle: T = cache.pop(arguments) if arguments in cache else make(*arguments)
+            cache[arguments] = handle
+            if keep and len(cache) > keep:
+                oldest = next(iter(cache))
+                del cache[oldest]
+            return handle
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._held:
-            for made in self._held.popitem()[1].values():
-                if hasattr(made, "close"):
-                    made.close()
+        while self._caches:
+            _make, cache = self._caches.popitem()
+            for handle in cache.values():
+                if hasattr(handle, "close"):
+                    handle.close()
 
 
 class Stray(NamedTuple):
     """A file in a folder that is no array file."""
 
-    name: str
+    name: str  # what its arrays would have been listed under
     path: str
-    reason: str
+    reason: str  # why it was passed over
 
 
 @dataclass
 class Store:
-    """Its arrays can be read until its `with` block ends."""
+    """An open file, folder or live object. Its arrays can be read until its `with` block ends."""
 
     address: Address
     handles: Handles
     tree: Node = field(default_factory=Node)
-    lone: bool = False  # one nameless array
+    lone: bool = False  # does it hold just one nameless array?
     strays: list[Stray] = field(default_factory=list)
 
     def __enter__(self) -> Self:

@@ -11,20 +11,26 @@ ROWS = 64
 
 
 class View(LazyArray):
-    """An array worked out from `base`, which keeps its stored type and its reading habits."""
+    """An array of `shape` that is worked out from `base`.
+
+    It starts with the label, the stored type, the unit and the best reading order of `base`.
+    """
 
     def __init__(self, base: LazyArray, shape: Sequence[int]) -> None:
         super().__init__(shape, base.dtype)
-        self.base, self.label, self.unit = base, base.label, base.unit
-        self.row_major, self.concurrent = base.row_major, base.concurrent
+        self.base = base
+        self.label = base.label
+        self.unit = base.unit
+        self.row_major = base.row_major
+        self.concurrent = base.concurrent
 
     @property
     def bases(self) -> list[LazyArray]:
-        """The arrays that it reads."""
+        """Return the arrays that it reads."""
         return [self.base]
 
     def name_as(self, label: str) -> None:
-        """A failed read is reported by the array that it happens in, so name those too."""
+        """Name the view and its unnamed bases, since a failed read is reported by the base."""
         super().name_as(label)
         for base in self.bases:
             if base.label == UNNAMED:
@@ -32,21 +38,23 @@ class View(LazyArray):
 
 
 class Corner(View):
-    """The leading `shape` entries of `base`."""
+    """The leading `shape` entries of `base`: `base[:m, :n]` for the shape (m, n)."""
 
     def _read(self, box: Box) -> Array:
         return self.base.read(box)
 
 
 class Member(View):
-    """`base[index]`: one matrix of a stack."""
+    """`base[index]`: one [d, d] matrix of a [k, d, d] stack."""
 
     def __init__(self, base: LazyArray, index: int) -> None:
         super().__init__(base, base.shape[1:])
-        self.index, self.label = index, f"{base.label}/{index}"
+        self.index = index
+        self.label = f"{base.label}/{index}"
 
     def _read(self, box: Box) -> Array:
-        return self.base.read((slice(self.index, self.index + 1), *box)).reshape(extent(box))
+        box_in_stack = (slice(self.index, self.index + 1), *box)
+        return self.base.read(box_in_stack).reshape(extent(box))
 
 
 class Permuted(View):
@@ -54,15 +62,16 @@ class Permuted(View):
 
     def __init__(self, base: LazyArray, axes: Sequence[int]) -> None:
         super().__init__(base, [base.shape[axis] for axis in axes])
-        self.axes, self.row_major = tuple(axes), False
+        self.axes = tuple(axes)
+        self.row_major = False
 
     def _read(self, box: Box) -> Array:
-        stored = tuple(box[self.axes.index(axis)] for axis in range(self.ndim))
-        return self.base.read(stored).transpose(self.axes)
+        box_in_base = tuple(box[self.axes.index(axis)] for axis in range(self.ndim))
+        return self.base.read(box_in_base).transpose(self.axes)
 
 
 def transposed(base: LazyArray) -> LazyArray:
-    """`base` with its last two axes swapped."""
+    """Return a view of `base` with its last two axes swapped: [..., m, n] becomes [..., n, m]."""
     return Permuted(base, [*range(base.ndim - 2), base.ndim - 1, base.ndim - 2])
 
 
@@ -71,7 +80,8 @@ class Divided(View):
 
     def __init__(self, base: LazyArray, divisor: float) -> None:
         super().__init__(base, base.shape)
-        self.divisor, self.unit = divisor, base.unit / abs(divisor)
+        self.divisor = divisor
+        self.unit = base.unit / abs(divisor)
 
     @np.errstate(all="ignore")
     def _read(self, box: Box) -> Array:
@@ -79,41 +89,66 @@ class Divided(View):
 
 
 class Mosaic(View):
-    """An array that is stored in `pieces`, each with the index of its first entry."""
+    """An array of `shape` that is stored in `pieces`, which must cover it.
 
-    def __init__(self, shape: Sequence[int], pieces: list[tuple[Shape, LazyArray]]) -> None:
-        super().__init__(pieces[0][1], shape)
+    Each piece is a pair: the index of its first entry in the whole, and its array.
+    """
+
+    def __init__(self, shape: Sequence[int], pieces: Sequence[tuple[Shape, LazyArray]]) -> None:
+        _, first_piece = pieces[0]
+        super().__init__(first_piece, shape)
         self.pieces = pieces
 
     @property
     def bases(self) -> list[LazyArray]:
+        """Return the array of each piece."""
         return [piece for _, piece in self.pieces]
 
     def _read(self, box: Box) -> Array:
-        values, origin = None, [s.start for s in box]
+        origin = [cut.start for cut in box]
+        values = None
         for corner, piece in self.pieces:
-            axes = zip(box, corner, piece.shape, strict=True)
-            shared = [slice(max(s.start, at), min(s.stop, at + n)) for s, at, n in axes]
-            if all(s.start < s.stop for s in shared):
-                block = piece.read(relative(corner, shared))
-                values = np.empty(extent(box), block.dtype) if values is None else values
-                values[relative(origin, shared)] = block
-        return np.empty(extent(box)) if values is None else values
+            overlap = _overlap(box, corner, piece.shape)
+            if overlap is None:
+                continue
+            block = piece.read(relative(corner, overlap))
+            if values is None:
+                values = np.empty(extent(box), block.dtype)
+            values[relative(origin, overlap)] = block
+        if values is None:  # the box has no entries
+            return np.empty(extent(box))
+        return values
+
+
+def _overlap(box: Box, corner: Shape, shape: Shape) -> Box | None:
+    """Return what of `box` lies in a piece of `shape` that starts at `corner`, or None."""
+    cuts = []
+    for cut, first, length in zip(box, corner, shape, strict=True):
+        start = max(cut.start, first)
+        stop = min(cut.stop, first + length)
+        if start >= stop:
+            return None
+        cuts.append(slice(start, stop))
+    return tuple(cuts)
 
 
 class Unsqueezed(View):
-    """`base` with one more axis, of length 1."""
+    """`base` with one more axis, of length 1, at the position `axis`."""
 
     def __init__(self, base: LazyArray, axis: int) -> None:
         super().__init__(base, (*base.shape[:axis], 1, *base.shape[axis:]))
         self.axis = axis
 
     def _read(self, box: Box) -> Array:
-        return np.expand_dims(self.base.read(box[: self.axis] + box[self.axis + 1 :]), self.axis)
+        box_in_base = box[: self.axis] + box[self.axis + 1 :]
+        return np.expand_dims(self.base.read(box_in_base), self.axis)
 
 
 class Triangle(View):
-    """The symmetric matrix whose upper triangle `base` holds row by row."""
+    """The symmetric [width, width] matrix whose upper triangle `base` holds row by row.
+
+    `base` has the shape [width (width + 1) / 2].
+    """
 
     def __init__(self, base: LazyArray, width: int) -> None:
         super().__init__(base, (width, width))
@@ -121,21 +156,28 @@ class Triangle(View):
 
     def _read(self, box: Box) -> Array:
         rows, columns = box
-        values = np.empty(extent(box), self.base.read((slice(0, 1),)).dtype)
+        decoded_type = self.base.read((slice(0, 1),)).dtype
+        values = np.empty(extent(box), decoded_type)
         self._fill_upper(values, rows, columns)
         self._fill_upper(values.T, columns, rows)
         return values
 
     def _fill_upper(self, out: Array, rows: slice, columns: slice) -> None:
-        width, stop = self.shape[0], min(rows.stop, columns.stop)
+        """Fill the entries of `out`, which is matrix[rows, columns], on and above the diagonal."""
+        width = self.shape[0]
 
-        def position(i: int, j: int) -> int:
-            return i * width - i * (i + 1) // 2 + j
+        def position(row: int, column: int) -> int:
+            """Return the index in `base` of an entry with row <= column."""
+            return row * width - row * (row + 1) // 2 + column
 
-        for top in range(rows.start, stop, ROWS):
-            bottom, origin = min(top + ROWS, stop), position(top, top)
+        # Rows from here on lie wholly below the diagonal.
+        end_row = min(rows.stop, columns.stop)
+        for top in range(rows.start, end_row, ROWS):
+            bottom = min(top + ROWS, end_row)
+            origin = position(top, top)
             packed = self.base.read((slice(origin, position(bottom - 1, columns.stop)),))
-            for i in range(top, bottom):
-                j = max(i, columns.start)
-                run = packed[position(i, j) - origin : position(i, columns.stop) - origin]
-                out[i - rows.start, j - columns.start :] = run
+            for row in range(top, bottom):
+                first_column = max(row, columns.start)
+                start = position(row, first_column) - origin
+                stop = position(row, columns.stop) - origin
+                out[row - rows.start, first_column - columns.start :] = packed[start:stop]
