@@ -23,7 +23,8 @@ from kfac_cli.model.tree import (
 )
 from kfac_cli.sources.formats.binary.elements import unknown_type
 from kfac_cli.sources.formats.binary.files import reading
-from kfac_cli.sources.formats.objects import ObjectWalk, Plain, written_out
+from kfac_cli.sources.formats.lists import written_out
+from kfac_cli.sources.formats.objects import ObjectWalk, Plain
 
 # NumPy lacks these, and their values all fit float32.
 NARROW_FLOATS = "bfloat16", "float8"

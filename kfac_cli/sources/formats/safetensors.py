@@ -13,7 +13,7 @@ from kfac_cli.model.arrays import LazyArray, row_boxes
 from kfac_cli.model.store import Handles
 from kfac_cli.model.tree import Content, Node, NotNumbers, Unreadable, complex_numbers
 from kfac_cli.sources.formats.binary.elements import FLOAT8, Element, encode, unknown_type
-from kfac_cli.sources.formats.binary.files import File, Held, truncated
+from kfac_cli.sources.formats.binary.files import File, KeptOpen, truncated
 from kfac_cli.sources.formats.binary.strided import Strided
 
 TYPES = {"BOOL": "bool", "BF16": "bfloat16"}
@@ -50,14 +50,14 @@ def read(file: File, handles: Handles, offset: int = 0) -> Node:
             raise SourceError(
                 f"it has {file.size - start - end} bytes after its arrays. Save it again."
             )
-    found, held = Node(), Held(handles, file)
+    found, held = Node(), KeptOpen(handles, file)
     found.attributes = lambda: dict(metadata)
     for name, entry in header.items():
         found.add(name.strip("/"), _array(held, start, name, entry))
     return found
 
 
-def _array(file: Held, start: int, name: str, entry: dict[str, Any]) -> Content:
+def _array(file: KeptOpen, start: int, name: str, entry: dict[str, Any]) -> Content:
     code, shape, (first, last) = entry["dtype"], entry["shape"], entry["data_offsets"]
     if code not in TYPES:
         shape = tuple(shape)

@@ -4,14 +4,14 @@ import os
 from dataclasses import dataclass
 
 from kfac_cli.errors import SourceError
-from kfac_cli.sources.formats.binary.files import truncated
+from kfac_cli.sources.formats.binary.files import COPY_BYTES, truncated
 
-CHUNK = 2**20
 # PyTorch writes this in place of a checksum when it is told to compute none.
 NOT_RECORDED = 0
 
 
 def mismatch() -> SourceError:
+    """Return the error for bytes that fail their checksum."""
     return SourceError(
         "it is damaged: its bytes do not give the checksum (CRC-32) that was saved with them. "
         "Copy it again, or go back to an earlier save."
@@ -27,7 +27,10 @@ class Checksum:
     matched: bool | None = None
 
     def start(self) -> "RunningSum | None":
-        """Begin a test, unless none is needed. A test that has failed is raised again."""
+        """Return a sum to feed the bytes to, or None if they passed before or have no checksum.
+
+        Raise SourceError if they failed before.
+        """
         if self.matched is False:
             raise mismatch()
         if self.matched or self.expected == NOT_RECORDED:
@@ -37,14 +40,17 @@ class Checksum:
 
 @dataclass
 class RunningSum:
-    """The CRC-32 of the first `covered` bytes. Those lie from `origin` of a file's `descriptor`."""
+    """The CRC-32 of the first `covered` of the bytes that `checksum` is for.
+
+    Its methods take the file's `descriptor`, and the `origin` at which those bytes start in it.
+    """
 
     checksum: Checksum
     covered: int = 0
     crc: int = 0
 
     def add(self, descriptor: int, origin: int, position: int, data: memoryview) -> None:
-        """Take in `data`, which was read at `position`, and any bytes that were skipped."""
+        """Take in `data`, which lies `position` bytes from the origin, and any gap before it."""
         self._read_up_to(descriptor, origin, position)
         self._extend(data[self.covered - position :])
 
@@ -56,8 +62,10 @@ class RunningSum:
             raise mismatch()
 
     def _read_up_to(self, descriptor: int, origin: int, position: int) -> None:
+        """Read and take in the bytes before `position` that the sum does not cover yet."""
         while self.covered < position:
-            data = os.pread(descriptor, min(CHUNK, position - self.covered), origin + self.covered)
+            length = min(COPY_BYTES, position - self.covered)
+            data = os.pread(descriptor, length, origin + self.covered)
             if not data:
                 raise truncated(origin + position, os.fstat(descriptor).st_size)
             self._extend(memoryview(data))

@@ -98,7 +98,7 @@ class _Files:
         file, start = _shard(place, self.folder), place["offset"]
         with file.open() as (descriptor, _):
             head = os.pread(descriptor, 9, start)
-        if head.startswith(archive.MAGICS[0]) and head[8:] != b"{":
+        if head.startswith(b"PK\x03\x04") and head[8:] != b"{":
             return _record(place, self.folder, self.handles).content
         # In the safetensors form a rank's tensors share one blob, and each is said to lie at its
         # start. The blob's own header has their places.

@@ -14,7 +14,7 @@ from kfac_cli.machine import free_memory
 from kfac_cli.model.arrays import Array, Box, LazyArray, Shape, extent
 from kfac_cli.model.store import Handles
 from kfac_cli.sources.formats.binary.elements import Element
-from kfac_cli.sources.formats.binary.files import File, Held, reading
+from kfac_cli.sources.formats.binary.files import File, KeptOpen, reading
 from kfac_cli.sources.formats.binary.strided import Strided
 from kfac_cli.sources.formats.hdf5.guard import opened
 
@@ -23,7 +23,7 @@ CHUNK_CACHE = 40 * 2**20
 NARROW_FLOATS = {(2, 8): "bfloat16", (1, 4): "float8_e4m3fn", (1, 5): "float8_e5m2"}
 
 
-def lazy_array(dataset: Any, held: Held, name: str, sources: list[File]) -> LazyArray:
+def lazy_array(dataset: Any, held: KeptOpen, name: str, sources: list[File]) -> LazyArray:
     """Where its bytes lie plainly in the file, they are read without the library.
 
     An array type adds its axes to the dataset's. `sources` are those of a virtual dataset.
@@ -53,7 +53,7 @@ class Dataset(LazyArray):
         shape: Shape,
         element: Element,
         exact: bool,
-        held: Held,
+        held: KeptOpen,
         name: str,
         sources: list[File],
     ) -> None:

@@ -23,7 +23,7 @@ from kfac_cli.model.tree import (
 )
 from kfac_cli.model.views import Permuted
 from kfac_cli.sources.formats.binary.elements import UNTYPED_BYTE, Element
-from kfac_cli.sources.formats.binary.files import File, Held, cause
+from kfac_cli.sources.formats.binary.files import File, KeptOpen, cause
 from kfac_cli.sources.formats.binary.strided import require_shape
 from kfac_cli.sources.formats.hdf5.datasets import lazy_array
 from kfac_cli.sources.formats.hdf5.guard import opened
@@ -53,7 +53,7 @@ class _Walk:
         self.handles, self.matlab, self.links = handles, matlab, 0
 
     def root(self, file: File) -> _Place:
-        with Held(self.handles, file).open():
+        with KeptOpen(self.handles, file).open():
             return _Place(opened(self.handles, file)["/"], file, "")
 
     def visit(self, group: _Place, into: Node, ancestors: list[Any]) -> None:
@@ -127,7 +127,7 @@ class _Walk:
             return NotNumbers("text" if text else "records or references", copy)
         require_shape(shape)
         sources = list(self._sources(place, 0))
-        array = lazy_array(dataset, Held(self.handles, place.file), place.name, sources)
+        array = lazy_array(dataset, KeptOpen(self.handles, place.file), place.name, sources)
         # MATLAB is column-major, and stores an array with its axes reversed.
         return Permuted(array, range(array.ndim)[::-1]) if matlab else array
 

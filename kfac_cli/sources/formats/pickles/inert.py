@@ -18,13 +18,15 @@ class Inert:
     """The record of an object that the pickle wanted built."""
 
     origin = ""  # the "module.name" that it stands for
-    arguments: tuple[Any, ...]
-    state: Any
-    entries: list[tuple[Any, Any]]
+    arguments: tuple[Any, ...]  # those that it was called with
+    state: Any  # what its `__setstate__` would have been given: usually its attributes
+    entries: list[tuple[Any, Any]]  # its keyword arguments and its items, by key or position
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         self = super().__new__(cls)
-        self.arguments, self.state, self.entries = arguments, None, list(keywords.items())
+        self.arguments = arguments
+        self.state = None
+        self.entries = list(keywords.items())
         return self
 
     def __call__(self, *arguments: Any) -> "Inert":
@@ -38,6 +40,7 @@ class Inert:
         self.entries.append((key, value))
 
     def append(self, value: Any) -> None:
+        """Record an item of a list or a set, under its position."""
         self.entries.append((len(self.entries), value))
 
     add = append
@@ -49,7 +52,20 @@ class Reference(NamedTuple):
     key: Any
 
 
+class Unpickled(NamedTuple):
+    """What one pickle holds."""
+
+    value: Any  # built-in values and containers, with an Inert in place of any other object
+    references: list[Reference]  # what it keeps outside the pickle
+
+
+class _FrameTooLongError(ValueError):
+    """A frame of the pickle declares more bytes than there are."""
+
+
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that answers every name with a subclass of Inert."""
+
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, encoding="latin1")
         self.references: list[Reference] = []
@@ -65,45 +81,73 @@ class _Unpickler(pickle.Unpickler):
         # PyTorch's older format saves a module's class with its source code, which is not needed.
         if isinstance(key, tuple) and key[:1] == ("module",):
             return key[1]
-        self.references.append(Reference(key))
-        return self.references[-1]
+        reference = Reference(key)
+        self.references.append(reference)
+        return reference
 
 
-def load(stream: io.BytesIO) -> tuple[Any, list[Reference]]:
-    """The next object in `stream`, and what it keeps outside its pickle."""
-    start, size = stream.tell(), stream.seek(0, io.SEEK_END)
+def load(stream: io.BytesIO) -> Unpickled:
+    """Return the pickle that `stream` is at, and leave the stream at its end."""
+    start = stream.tell()
+    end = _require_sound(stream)
     stream.seek(start)
-    # The unpickler allocates what a length or a memo index asks for, so test those first.
+    unpickler = _Unpickler(stream)
+    value = unpickler.load()
+    stream.seek(end)
+    return Unpickled(value, unpickler.references)
+
+
+def _require_sound(stream: io.BytesIO) -> int:
+    """Return where the pickle that `stream` is at ends. Raise SourceError if it is broken."""
+    start = stream.tell()
+    size = stream.seek(0, io.SEEK_END)
+    stream.seek(start)
     try:
-        for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
-            # joblib puts an array's bytes amid the pickle, where they would look like damage.
-            if isinstance(argument, str) and argument.partition(" ")[0] == JOBLIB_MODULE:
-                raise SourceError(JOBLIB)
-            most = {"PUT": count + 1, "LONG_BINPUT": count + 1, "FRAME": size}.get(opcode.name)
-            if most is not None and int(argument or 0) > most:
-                raise ValueError(opcode.name)
+        _scan_opcodes(stream, size)
     except ValueError as error:
-        fault = "truncated" if stream.tell() >= size or error.args == ("FRAME",) else "damaged"
+        ran_out = stream.tell() >= size or isinstance(error, _FrameTooLongError)
+        fault = "truncated" if ran_out else "damaged"
+        message = f"its pickle is {fault}. Copy or save it again."
         stream.seek(start)
         # The oldest protocols have no mark, so a text file can start as one of them does.
-        kind = SourceError if start or stream.read(1) == pickle.PROTO else OtherFormatError
-        raise kind(f"its pickle is {fault}. Copy or save it again.") from error
-    end = stream.tell()
-    stream.seek(start)
-    saved = (unpickler := _Unpickler(stream)).load()
-    stream.seek(end)
-    return saved, unpickler.references
+        if start == 0 and stream.read(1) != pickle.PROTO:
+            raise OtherFormatError(message) from error
+        raise SourceError(message) from error
+    return stream.tell()
 
 
-def name_of(node: Any) -> str:
-    """The last part of the name of a class or a function, or of the one that made an object."""
-    return str(getattr(node, "origin", "")).rpartition(".")[2]
+def _scan_opcodes(stream: io.BytesIO, size: int) -> None:
+    """Step through one pickle, and raise ValueError at a length or an index that is impossible.
+
+    The unpickler allocates whatever those ask for, so they are tested before it runs.
+    """
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(stream), start=1):
+        # joblib puts an array's bytes amid the pickle, where they would look like damage.
+        if isinstance(argument, str) and argument.partition(" ")[0] == JOBLIB_MODULE:
+            raise SourceError(JOBLIB)
+        if opcode.name in ("PUT", "LONG_BINPUT") and int(argument or 0) > count:
+            raise ValueError("a memo index exceeds the number of objects so far")
+        if opcode.name == "FRAME" and int(argument or 0) > size:
+            raise _FrameTooLongError
+
+
+def name_of(record: Any) -> str:
+    """Return the name, less its module, of the class or function that `record` is or was made by.
+
+    Return "" for a built-in value.
+    """
+    return str(getattr(record, "origin", "")).rpartition(".")[2]
 
 
 def as_bytes(data: Any) -> bytes:
-    """Protocol 2, which `torch.save` uses, writes bytes as a call that encodes a string."""
+    """Return the bytes that `data` stands for in a pickle of any protocol.
+
+    Protocol 2, which `torch.save` uses, writes bytes as a call that encodes a string.
+    """
     if isinstance(data, Inert):
         data = data.arguments[0] if data.arguments else b""
     if isinstance(data, str):
         return data.encode("latin1")
-    return data if isinstance(data, bytes) else bytes(memoryview(data))
+    if isinstance(data, bytes):
+        return data
+    return bytes(memoryview(data))

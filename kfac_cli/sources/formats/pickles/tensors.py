@@ -7,13 +7,19 @@ import numpy as np
 
 from kfac_cli.limits import require_backed
 from kfac_cli.model.arrays import LazyArray
-from kfac_cli.model.tree import Content, Unreadable, complex_numbers
+from kfac_cli.model.tree import Content, Unreadable
 from kfac_cli.model.views import Divided
-from kfac_cli.sources.formats.binary.elements import NARROW, NATIVE, Element, Encoded, unknown_type
+from kfac_cli.sources.formats.binary.elements import (
+    Element,
+    Encoded,
+    is_readable_type,
+    unreadable_type,
+)
 from kfac_cli.sources.formats.binary.files import truncated
 from kfac_cli.sources.formats.binary.strided import Bytes, Strided, require_shape, span
-from kfac_cli.sources.formats.pickles.inert import Inert, name_of
+from kfac_cli.sources.formats.pickles.inert import Inert, Reference, name_of
 
+# PyTorch's storage classes, with the type of their elements.
 STORAGES = {
     "DoubleStorage": "float64",
     "FloatStorage": "float32",
@@ -29,13 +35,16 @@ STORAGES = {
     "ComplexFloatStorage": "complex64",
     "ComplexDoubleStorage": "complex128",
 }
+# The functions that make an ordinary tensor from a storage.
 DENSE = "_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"
+# The functions whose first argument is the tensor that holds the values.
 WRAPPERS = (
     "_rebuild_parameter",
     "_rebuild_parameter_with_state",
     "_rebuild_device_tensor_from_cpu_tensor",
     "_rebuild_device_tensor_from_numpy",
 )
+# The functions that make a tensor which kfac does not read.
 REFUSED = {
     "_rebuild_sparse_tensor": Unreadable("it is a sparse tensor. Save tensor.to_dense()."),
     "_rebuild_nested_tensor": Unreadable("it is a nested tensor. Save tensor.unbind()."),
@@ -51,6 +60,20 @@ REFUSED = {
 }
 
 
+class StorageId(NamedTuple):
+    """How a pickle refers to a storage that is kept outside it."""
+
+    storage_class: Any
+    key: str
+    elements: int
+
+    @classmethod
+    def of(cls, reference: Reference) -> "StorageId":
+        """Return the fields of the persistent id that PyTorch wrote."""
+        _tag, storage_class, key, _device, elements, *_ = reference.key
+        return cls(storage_class, key, elements)
+
+
 class Storage(NamedTuple):
     """The `size` bytes from `start` of a file or of memory, which tensors are views of."""
 
@@ -61,69 +84,94 @@ class Storage(NamedTuple):
     order: Literal["<", ">"] = "<"
 
     def view(self, offset: int, shape: Any, strides: Any) -> Content:
-        if "complex" in self.dtype.lower():
-            return complex_numbers(shape)
-        if self.dtype not in NATIVE and self.dtype not in NARROW:
-            return Unreadable(unknown_type(self.dtype), shape)
+        """Return the tensor of `shape` in this storage. `offset` and `strides` are in elements."""
+        if not is_readable_type(self.dtype):
+            return unreadable_type(self.dtype, shape)
         for numbers in ([offset], shape, strides):
             require_shape(numbers)
         element = Element.named(self.dtype, self.order)
-        width, length = element.raw.itemsize, span(shape, strides)
-        if length and (offset + length) * width > self.size:
-            raise truncated((offset + length) * width, self.size)
-        start = self.start + offset * width * bool(length)
+        itemsize = element.raw.itemsize
+        spanned_bytes = span(shape, strides) * itemsize
+        # An empty tensor's offset may lie past the end of its storage.
+        skipped_bytes = offset * itemsize if spanned_bytes else 0
+        if skipped_bytes + spanned_bytes > self.size:
+            raise truncated(skipped_bytes + spanned_bytes, self.size)
+        start = self.start + skipped_bytes
         if not isinstance(self.data, bytes):
             return Strided(self.data, start, element, shape, strides)
-        raw = np.ndarray(shape, element.raw, self.data, start, [s * width for s in strides])
-        require_backed(raw.nbytes, length * width)
+        byte_strides = [stride * itemsize for stride in strides]
+        raw = np.ndarray(shape, element.raw, self.data, start, byte_strides)
+        require_backed(raw.nbytes, spanned_bytes)
         return Encoded(raw, element)
 
     def whole(self) -> Content:
-        width = Element.named(self.dtype).raw.itemsize
-        return self.view(0, (self.size // width,), (1,))
+        """Return all of the storage as a vector."""
+        itemsize = Element.named(self.dtype).raw.itemsize
+        return self.view(0, (self.size // itemsize,), (1,))
 
 
-def storage_type(named: Any) -> str:
-    return STORAGES.get(name_of(named), name_of(named))
+def storage_type(storage_class: Any) -> str:
+    """Return the type of a pickled storage class's elements, or its own name if it is unknown."""
+    name = name_of(storage_class)
+    return STORAGES.get(name, name)
 
 
 class Tensors(NamedTuple):
-    storage: Callable[[Any], Storage]  # of what a pickle holds in a storage's place
-    inner: Callable[[Any], Any]  # the array that a wrapped record stands for
+    """Rebuilds the tensors of one pickle."""
+
+    storage: Callable[[Any], Storage]  # returns the storage that a record stands for
+    inner: Callable[[Any], Any]  # returns the array that a record stands for, or None
 
     def rebuilt(self, function: str, arguments: tuple[Any, ...]) -> Content | None:
-        """None if `function` makes no tensor."""
+        """Return the tensor that PyTorch's `function(*arguments)` would make, or None if none."""
         if function in DENSE:
             return self._dense(function, arguments)
         if function in WRAPPERS:
-            return self._inner(arguments[0])
+            return self._unwrapped(arguments[0])
         if function in ("_rebuild_from_type", "_rebuild_from_type_v2"):
-            if name_of(arguments[1]) == "DTensor":
-                return self._distributed(tuple(arguments[2][2]), arguments[3])
-            return self.rebuilt(name_of(arguments[0]), arguments[2])
+            inner_function, subclass, inner_arguments, state = arguments
+            if name_of(subclass) == "DTensor":
+                _subclass, _dtype, shape, *_ = inner_arguments
+                return self._distributed(tuple(shape), state)
+            return self.rebuilt(name_of(inner_function), inner_arguments)
+        if function in REFUSED:
+            return REFUSED[function]
         if function.startswith("_rebuild"):
-            reason = f"it is a kind of tensor ({function}) that kfac does not know."
-            return REFUSED.get(function, Unreadable(reason))
+            return Unreadable(f"it is a kind of tensor ({function}) that kfac does not know.")
         return None
 
-    def _inner(self, node: Any) -> Content:
-        found: Content | None = self.inner(node)
-        return found or Unreadable("it wraps something that is no tensor. Save it again.")
+    def _unwrapped(self, record: Any) -> Content:
+        """Return the tensor `record` that a parameter or a subclass wraps."""
+        tensor: Content | None = self.inner(record)
+        return tensor or Unreadable("it wraps something that is no tensor. Save it again.")
 
     def _dense(self, function: str, arguments: tuple[Any, ...]) -> Content:
-        storage, explicit = self.storage(arguments[0]), function == "_rebuild_tensor_v3"
-        storage = storage._replace(dtype=name_of(arguments[6])) if explicit else storage
-        array = storage.view(*arguments[1:4])
+        """Return the tensor that one of the functions of DENSE would make."""
+        storage_record, offset, shape, strides, *optional = arguments
+        storage = self.storage(storage_record)
+        if function == "_rebuild_tensor_v3":
+            _requires_grad, _hooks, dtype, *metadata = optional
+            storage = storage._replace(dtype=name_of(dtype))
+        else:
+            metadata = optional[2:]  # after requires_grad and the hooks
+        array = storage.view(offset, shape, strides)
         # PyTorch can negate a view lazily, and then saves only a flag.
-        flags = arguments[7 if explicit else 6 :]
-        negated = flags and flags[0] and flags[0].get("neg")
-        return Divided(array, -1.0) if negated and isinstance(array, LazyArray) else array
+        flags = metadata[0] if metadata else None
+        if flags and flags.get("neg") and isinstance(array, LazyArray):
+            return Divided(array, -1.0)
+        return array
 
     def _distributed(self, shape: tuple[int, ...], state: Any) -> Content:
-        state = state[1] if isinstance(state, tuple) else state
-        local, placements = self._inner(state["_local_tensor"]), state["_spec"].state["placements"]
-        summed = any(isinstance(p, Inert) and "Partial" in name_of(p) for p in placements)
-        if isinstance(local, LazyArray) and (summed or local.shape != shape):
+        """Return the values of a DTensor of `shape`, if the rank that saved it had them all."""
+        if isinstance(state, tuple):
+            _attributes, state = state  # its fields are slots, which come second
+        local = self._unwrapped(state["_local_tensor"])
+        placements = state["_spec"].state["placements"]
+        is_partial_sum = any(
+            isinstance(placement, Inert) and "Partial" in name_of(placement)
+            for placement in placements
+        )
+        if isinstance(local, LazyArray) and (is_partial_sum or local.shape != shape):
             return Unreadable(
                 "it is a DTensor of which this file holds only a part. Save tensor.full_tensor(), "
                 "or use torch.distributed.checkpoint.",
