@@ -10,28 +10,44 @@ from kfac_cli.text import count, some
 
 
 def pair_addresses(inputs: str, grads: str) -> list[tuple[Address, Address]]:
-    """Pair the files in natural order, and refuse lists whose wildcards match differently."""
-    left, right = resolve(inputs), resolve(grads)
-    keys = [[_key(address) for address in side] for side in (left, right)]
+    """Return (inputs, gradients) for each batch of two addresses or globs, in natural order.
+
+    Raise SourceError if a file has no partner: if the globs match different numbers of files,
+    or their wildcards match some batch numbers on one side only.
+    """
+    input_files = resolve(inputs)
+    grad_files = resolve(grads)
+    input_keys = [_batch_key(address) for address in input_files]
+    grad_keys = [_batch_key(address) for address in grad_files]
     # Names with nothing in common, such as two sets of time stamps, can only go by order.
-    unrelated = not set(keys[0]) & set(keys[1])
-    if len(left) == len(right) and (keys[0] == keys[1] or unrelated):
-        return list(zip(left, right, strict=True))
-    odd = [] if unrelated else [*_without(left, keys[1]), *_without(right, keys[0])]
-    shorter = min(len(left), len(right))
-    odd = odd or [*left[shorter:], *right[shorter:]] or list(left)
+    by_order = set(input_keys).isdisjoint(grad_keys)
+    if input_keys == grad_keys or (by_order and len(input_files) == len(grad_files)):
+        return list(zip(input_files, grad_files, strict=True))
+
+    unpaired = []
+    if not by_order:
+        unpaired = _not_among(input_files, grad_keys) + _not_among(grad_files, input_keys)
+    if not unpaired:
+        pairs = min(len(input_files), len(grad_files))
+        unpaired = input_files[pairs:] + grad_files[pairs:]
+    if not unpaired:  # both sides have the same keys, but in different orders
+        unpaired = input_files
+    verb = "has" if len(unpaired) == 1 else "have"
     raise SourceError(
-        f"{some(address.path for address in odd)} {'has' if len(odd) == 1 else 'have'} no partner: "
-        f"{inputs} matches {count(len(left), 'file')} and {grads} matches {len(right)}. "
+        f"{some(address.path for address in unpaired)} {verb} no partner: {inputs} matches "
+        f"{count(len(input_files), 'file')} and {grads} matches {len(grad_files)}. "
         "Each batch needs both its inputs and its gradients."
     )
 
 
-def _key(address: Address) -> object:
+def _batch_key(address: Address) -> object:
+    """Return the numbers in what a glob's wildcards matched, or that text if it has none."""
     matched = "/".join(address.matched or ())
-    return tuple(int(digits) for digits in re.findall(r"[0-9]+", matched)) or matched
+    numbers = tuple(int(digits) for digits in re.findall(r"[0-9]+", matched))
+    return numbers or matched
 
 
-def _without(addresses: Sequence[Address], keys: Sequence[object]) -> list[Address]:
+def _not_among(addresses: Sequence[Address], keys: Sequence[object]) -> list[Address]:
+    """Return the `addresses` whose batch key is not one of `keys`."""
     partners = set(keys)
-    return [address for address in addresses if _key(address) not in partners]
+    return [address for address in addresses if _batch_key(address) not in partners]

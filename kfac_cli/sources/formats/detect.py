@@ -15,27 +15,48 @@ from kfac_cli.sources.formats.foreign import PEEK, READS, is_named_for_arrays, r
 from kfac_cli.sources.formats.hdf5.signature import MATLAB_MAGIC, superblock_offset
 from kfac_cli.sources.formats.numpy import npy
 
+# Bytes at the start of a file from which its format is told.
+HEAD_BYTES = 512
+# The mark of protocols 2 to 5, or how a dict, a list or an object starts in the older ones.
 PICKLE = re.compile(rb"\x80[\x02-\x05]|\([dl]p\d+\n|c[\w.]+\n\w+\n[pq]|[}\]]q[\x00\x01]")
 # A map whose first key is a short word.
 MSGPACK = re.compile(rb"([\x81-\x8f]|\xde..|\xdf....)(\xa1\w|([\xa2-\xbf]|\xd9.)\w[ -~])", re.S)
 
 
 class Listing(NamedTuple):
+    """What one file holds."""
+
     tree: Node
     objects: bool = False  # does it hold a program's objects, and not just named arrays?
     appended: bool = False  # is it a .npy, whose arrays go by the file's name?
 
 
+def is_safetensors(head: bytes) -> bool:
+    """Return whether `head` starts with an 8-byte length whose top byte is 0, and then JSON."""
+    return head[7:9] == b"\0{"
+
+
+def is_zip(head: bytes) -> bool:
+    """Return whether `head` starts as a zip archive does, with or without members."""
+    # The length with which safetensors starts can spell the same bytes, but JSON follows it.
+    return head.startswith((b"PK\x03\x04", b"PK\x05\x06")) and head[8:9] != b"{"
+
+
 def read_file(path: str, handles: Handles) -> Listing:
-    """List a file. Each format's module is imported only when a file needs it."""
+    """Return what the file at `path` holds. Raise SourceError if kfac does not read its format.
+
+    Each format's module is imported only when a file needs it.
+    """
     file = File.at(path)
     with file.open() as (descriptor, _):
-        head = os.pread(descriptor, 512, 0)
-        if head and npy.MAGIC.startswith(head[:6]):
+        head = os.pread(descriptor, HEAD_BYTES, 0)
+        if head and npy.starts_as_npy(head):
             tree = npy.read(file)
-            return Listing(tree, objects=_has_objects(tree), appended=not _has_objects(tree))
-        if head.startswith((b"PK\x03\x04", b"PK\x05\x06")) and head[8:9] != b"{":
-            return _in_turn([*_zips(file, handles)][::-1])
+            has_objects = _has_objects(tree)
+            return Listing(tree, objects=has_objects, appended=not has_objects)
+        if is_zip(head):
+            last_first = list(_read_archives(file, handles))
+            return _combined(reversed(last_first))
         if superblock_offset(path) is not None:
             from kfac_cli.sources.formats.hdf5.read import read
 
@@ -44,14 +65,14 @@ def read_file(path: str, handles: Handles) -> Listing:
             from kfac_cli.sources.formats import matlab
 
             return Listing(matlab.read(file))
-        if head[8:9] == b"{" and head[7] == 0:
+        if is_safetensors(head):
             from kfac_cli.sources.formats import safetensors
 
             return Listing(safetensors.read(file, handles))
         if PICKLE.match(head):
             from kfac_cli.sources.formats.pickles import bare
 
-            return _in_turn(Listing(tree, objects=True) for tree in bare.read(file))
+            return _combined(Listing(tree, objects=True) for tree in bare.read(file))
         if MSGPACK.match(head):
             from kfac_cli.sources.formats import flax
 
@@ -60,35 +81,37 @@ def read_file(path: str, handles: Handles) -> Listing:
 
 
 def _has_objects(tree: Node) -> bool:
-    """Did any of a NumPy file's arrays hold pickled objects?"""
+    """Return whether any of a NumPy file's arrays held pickled objects."""
     return any(node.kind for node in tree.walk())
 
 
-def _zips(file: File, handles: Handles) -> Iterator[Listing]:
+def _read_archives(file: File, handles: Handles) -> Iterator[Listing]:
+    """Yield each PyTorch checkpoint or .npz in `file`, the last first."""
     from kfac_cli.sources.formats.binary import archive
     from kfac_cli.sources.formats.numpy import npz
     from kfac_cli.sources.formats.pickles import checkpoint
 
     for count, members in enumerate(archive.archives(file, handles)):
         require_count(count)
-        if (tree := checkpoint.read(members)) is not None:
+        tree = checkpoint.read(members)
+        if tree is not None:
             yield Listing(tree, objects=True)
-        elif members and not any(member.name.endswith(".npy") for member in members):
-            if any(is_named_for_arrays(member.name) for member in members):
-                raise SourceError("it is a zip archive of array files. Unpack it first.")
-            raise OtherFormatError(f"it is a zip archive with no arrays in it. {READS}")
-        else:
+        elif not members or any(member.name.endswith(".npy") for member in members):
             tree = npz.read(members)
             yield Listing(tree, objects=_has_objects(tree))
+        elif any(is_named_for_arrays(member.name) for member in members):
+            raise SourceError("it is a zip archive of array files. Unpack it first.")
+        else:
+            raise OtherFormatError(f"it is a zip archive with no arrays in it. {READS}")
 
 
-def _in_turn(saves: Iterable[Listing]) -> Listing:
-    """What was saved to one file. If that was done several times, each goes by its position."""
-    first, *rest = islice(saves, MAX_ARRAYS + 1)
-    if not rest:
-        return first
-    require_count(len(rest) + 1)
+def _combined(saves: Iterable[Listing]) -> Listing:
+    """Return the one save to a file, or each of several `saves` under its position."""
+    listings = list(islice(saves, MAX_ARRAYS + 1))
+    if len(listings) == 1:
+        return listings[0]
+    require_count(len(listings))
     tree = Node()
-    for position, save in enumerate([first, *rest]):
-        tree.make(str(position)).graft(save.tree)
-    return Listing(tree, any(save.objects for save in [first, *rest]))
+    for position, listing in enumerate(listings):
+        tree.make(str(position)).graft(listing.tree)
+    return Listing(tree, objects=any(listing.objects for listing in listings))

@@ -26,6 +26,7 @@ ARRAY_START = re.compile(rb"\x93NUMPY|PK\x03\x04|\x89HDF|MATLAB |\x80[\x02-\x05]
 TAR_MEMBER = re.compile(rf"\w\.({_EXTENSIONS})\x00".encode())
 JOBLIB_MODULE = "joblib.numpy_pickle"
 JOBLIB = "it is joblib's format. Save it again with pickle or np.savez."
+# How the formats begin that hold arrays, but that kfac does not read.
 ARRAY_FORMATS = {
     "a GGUF model": rb"GGUF",
     "a Matrix Market file": rb"%%MatrixMarket",
@@ -33,6 +34,7 @@ ARRAY_FORMATS = {
     # A type, two lengths, a flag for complex numbers, the length of a name, and the name.
     "a MATLAB level 4 file": rb"[\0\n\x14\x1e(2]\0{3}.{8}[\0\1]\0{3}[\2-@]\0{3}[A-Za-z]",
 }
+# How compressed files begin.
 COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
     "bzip2": rb"BZh[1-9]1AY",
@@ -44,10 +46,17 @@ COMPRESSIONS = {
 }
 # How much of a file is looked at. bzip2 gives nothing until it has a whole block of 900 kB.
 PEEK = 2**20
+# A damaged LZMA header can ask for gigabytes. The strongest preset needs a quarter of this.
+LZMA_MEMORY = 2**28
+UTF16_MARKS = b"\xff\xfe", b"\xfe\xff"
+CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+# Binary data is all but certain to have a control byte among so many.
+TEXT_SAMPLE = 512
+TAR_MAGIC_OFFSET = 257
 
 
 def is_named_for_arrays(path: str) -> bool:
-    """Does its name say that the file holds arrays?"""
+    """Return whether the name at the end of `path` says that the file holds arrays."""
     return bool(ARRAY_EXTENSIONS.search(path) or EXPORT_EXTENSIONS.search(path))
 
 
@@ -68,15 +77,14 @@ def refusal(start: bytes) -> SourceError:
     if start.startswith(b"PAR1"):
         return OtherFormatError(f"it is a Parquet table. {READS}")
     if _is_tar(start):
-        return _packed("it is a tar archive. Unpack it first.", start)
+        return _packed_refusal("it is a tar archive. Unpack it first.", start)
     for name, signature in COMPRESSIONS.items():
         if re.match(signature, start, re.S):
             inside = _unpacked(name, start)
             if JOBLIB_MODULE.encode() in inside:
                 return SourceError(f"{JOBLIB} This one is also compressed, with {name}.")
-            return _packed(f"it is compressed with {name}. Unpack it first.", inside)
-    has_control_bytes = re.search(rb"[\x00-\x08\x0e-\x1f]", start[:512])
-    if start.startswith((b"\xff\xfe", b"\xfe\xff")) or not has_control_bytes:
+            return _packed_refusal(f"it is compressed with {name}. Unpack it first.", inside)
+    if start.startswith(UTF16_MARKS) or not CONTROL_BYTE.search(start[:TEXT_SAMPLE]):
         return OtherFormatError(f"it is text, not an array file. Save it with np.save. {READS}")
     return OtherFormatError(f"it is damaged, truncated or in an unknown format. {READS}")
 
@@ -93,10 +101,11 @@ def _is_square_table(start: bytes) -> bool:
 
 
 def _is_tar(start: bytes) -> bool:
-    return start[257:262] == b"ustar"
+    return start.startswith(b"ustar", TAR_MAGIC_OFFSET)
 
 
-def _packed(message: str, inside: bytes) -> SourceError:
+def _packed_refusal(message: str, inside: bytes) -> SourceError:
+    """Return the error with `message` for an archive whose content starts with `inside`."""
     holds_arrays = TAR_MEMBER.search(inside) if _is_tar(inside) else ARRAY_START.match(inside)
     return SourceError(message) if holds_arrays else OtherFormatError(message)
 
@@ -112,7 +121,7 @@ def _unpacked(compression: str, start: bytes) -> bytes:
         "zlib": zlib.decompressobj(),
         "bzip2": bz2.BZ2Decompressor(),
         "xz": lzma.LZMADecompressor(),
-        "LZMA": lzma.LZMADecompressor(memlimit=2**28),
+        "LZMA": lzma.LZMADecompressor(memlimit=LZMA_MEMORY),
     }
     if compression not in decoders:
         return b""

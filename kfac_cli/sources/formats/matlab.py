@@ -15,8 +15,9 @@ from kfac_cli.errors import SourceError
 from kfac_cli.limits import require_loadable
 from kfac_cli.model.arrays import InMemory
 from kfac_cli.model.tree import Content, Node, NotNumbers, Unreadable, complex_numbers
+from kfac_cli.sources.formats.binary.elements import REAL_KINDS
 from kfac_cli.sources.formats.binary.files import File
-from kfac_cli.sources.formats.objects import ObjectWalk
+from kfac_cli.sources.formats.objects import Child, ObjectWalk
 
 # MATLAB stores a matrix of whole numbers in the narrowest type that holds them.
 FLOAT_CLASSES = {"double": np.float64, "single": np.float32}
@@ -25,23 +26,32 @@ FLOAT_CLASSES = {"double": np.float64, "single": np.float32}
 def read(file: File) -> Node:
     """Return the variables by name, with a struct's fields and a cell array's items under them."""
     listed = scipy.io.whosmat(file.path, appendmat=False)
-    entries = sum(math.prod(shape) for _, shape, kind in listed if kind != "sparse")
-    require_loadable(max(file.size, 8 * entries))
-    # SciPy trusts the file's type codes, and a damaged one crashes the process. So another
-    # process tries first.
-    command = [sys.executable, "-P", "-m", __name__, file.path]
-    if subprocess.run(command, capture_output=True).returncode < 0:
-        raise SourceError("it is a MATLAB file, but is damaged. Copy or save it again.")
+    entries = sum(math.prod(shape) for _, shape, class_name in listed if class_name != "sparse")
+    require_loadable(max(file.size, np.float64().itemsize * entries))
+    _rehearse(file.path)
     loaded = _load(file.path)
     variables = {name: value for name, value in loaded.items() if not name.startswith("__")}
-    for name, _, kind in listed:
+    for name, _, class_name in listed:
         value = variables.get(name)
-        if kind in FLOAT_CLASSES and isinstance(value, np.ndarray) and value.dtype.kind in "iu":
-            variables[name] = value.astype(FLOAT_CLASSES[kind])
+        is_float = class_name in FLOAT_CLASSES
+        if is_float and isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+            variables[name] = value.astype(FLOAT_CLASSES[class_name])
     return ObjectWalk(_leaf, _children).tree(variables)
 
 
+def _rehearse(path: str) -> None:
+    """Load the file in another process first, and raise SourceError if that one crashes.
+
+    SciPy trusts the file's type codes, and a damaged one crashes the process.
+    """
+    command = [sys.executable, "-P", "-m", __name__, path]
+    killed_by_signal = subprocess.run(command, capture_output=True).returncode < 0
+    if killed_by_signal:
+        raise SourceError("it is a MATLAB file, but is damaged. Copy or save it again.")
+
+
 def _load(path: str) -> dict[str, Any]:
+    """Return the file's variables by name, along with SciPy's own `__header__` and the like."""
     with warnings.catch_warnings():
         # SciPy only warns of a variable that it could not read, or that it has replaced.
         warnings.simplefilter("error")
@@ -49,6 +59,7 @@ def _load(path: str) -> dict[str, Any]:
 
 
 def _leaf(value: Any) -> Content | None:
+    """Return what a MATLAB value counts as, or None for a struct or a cell array."""
     if isinstance(value, MatlabFunction):
         return NotNumbers("a function")
     if isinstance(value, MatlabOpaque):
@@ -59,12 +70,13 @@ def _leaf(value: Any) -> Content | None:
         return None
     if value.dtype.kind == "c":
         return complex_numbers(value.shape)
-    if value.dtype.kind not in "fiub":
+    if value.dtype.kind not in REAL_KINDS:
         return NotNumbers("text")
     return InMemory(value.astype(value.dtype.newbyteorder("="), copy=False))
 
 
-def _children(value: Any) -> Iterable[tuple[str | int, Any]]:
+def _children(value: Any) -> Iterable[Child]:
+    """Return the file's variables, a struct's fields or a cell array's items, with their keys."""
     if isinstance(value, dict):
         return value.items()
     if isinstance(value, mat_struct):

@@ -5,44 +5,70 @@ import os
 from kfac_cli.errors import SourceError
 from kfac_cli.model.store import Address, Handles, Store
 from kfac_cli.model.tree import Node, Origin, Unreadable
-from kfac_cli.sources.formats.address import STDIN, seekable_path
+from kfac_cli.sources.formats.address import STDIN
 from kfac_cli.sources.formats.binary.files import reading
 from kfac_cli.sources.formats.detect import Listing, read_file
 from kfac_cli.sources.formats.folders import rank_shards, sharded
 from kfac_cli.sources.formats.folders.listing import read_folder, read_index
+from kfac_cli.sources.formats.pipes import seekable_path
 from kfac_cli.text import stem
 
 
 def open_store(address: Address, handles: Handles) -> Store:
-    store, path = Store(address, handles), seekable_path(address, handles)
-    shown = "standard input" if address.path == STDIN else address.path
-    with reading(shown):
+    """Return the tree of the whole file, folder or pipe at `address`, whatever name it gives.
+
+    Raise SourceError, which names the path, if it cannot be listed.
+    """
+    store = Store(address, handles)
+    path = seekable_path(address, handles)
+    label = "standard input" if address.path == STDIN else address.path
+    with reading(label):
         if os.path.isdir(path):
-            members, store.strays = read_folder(path, handles)
-            for name, member in members:
-                label = os.path.join(path, member.path).rstrip("/")
-                _mount(store.tree.make(name), label, member.listing, "folder" * member.spread)
-            store.tree.file = store.tree.file or Origin(path.rstrip("/"), "folder")
-            if isinstance(broken := store.tree.content, Unreadable):
-                raise SourceError(broken.reason)
-            return store
-        if rank_shards.FILE.fullmatch(os.path.basename(path)):
-            raise SourceError("it holds only one rank's part of each array. Give its folder.")
-        if sharded.INDEX.search(path):
-            listing = read_index(sharded.weight_map(path), os.path.dirname(path), handles)
+            _fill_from_folder(store, path)
         else:
-            listing = read_file(path, handles)
-        store.lone = listing.tree.content is not None and listing.tree.arrays == 1
-        if store.lone or listing.appended:
-            title = "stdin" if address.path == STDIN else stem(os.path.basename(address.path))
-            _mount(store.tree.make(title), shown, listing)
-        else:
-            store.tree = listing.tree
-            store.tree.file = Origin(shown, os.path.splitext(shown)[1], listing.objects)
+            _fill_from_file(store, path, label)
     return store
 
 
-def _mount(node: Node, label: str, listing: Listing, kind: str = "") -> None:
+def _fill_from_folder(store: Store, folder: str) -> None:
+    """Put each array file under `folder` into the store's tree, and note the other files."""
+    named_items, store.strays = read_folder(folder, store.handles)
+    for name, item in named_items:
+        label = os.path.join(folder, item.path).rstrip("/")
+        kind = "folder" if item.spread else _extension(label)
+        _mount(item.listing, store.tree.make(name), label, kind)
+    if store.tree.file is None:
+        store.tree.file = Origin(folder.rstrip("/"), "folder")
+    # The folder itself is one checkpoint, and that is broken.
+    if isinstance(store.tree.content, Unreadable):
+        raise SourceError(store.tree.content.reason)
+
+
+def _fill_from_file(store: Store, path: str, label: str) -> None:
+    """Put the file at `path` into the store's tree. Arrays without names take the file's."""
+    if rank_shards.FILE.fullmatch(os.path.basename(path)):
+        raise SourceError("it holds only one rank's part of each array. Give its folder.")
+    if sharded.INDEX.search(path):
+        listing = read_index(sharded.weight_map(path), os.path.dirname(path), store.handles)
+    else:
+        listing = read_file(path, store.handles)
+    store.lone = listing.tree.content is not None and listing.tree.arrays == 1
+    if store.lone or listing.appended:
+        given_path = store.address.path
+        name = "stdin" if given_path == STDIN else stem(os.path.basename(given_path))
+        _mount(listing, store.tree.make(name), label, _extension(label))
+    else:
+        store.tree = listing.tree
+        store.tree.file = Origin(label, _extension(label), listing.objects)
+
+
+def _mount(listing: Listing, node: Node, label: str, kind: str) -> None:
+    """Copy a file's tree to `node`, and mark that node as where the file `label` starts."""
     node.graft(listing.tree)
-    objects = listing.objects or bool(node.file and node.file.objects)
-    node.file = Origin(label, kind or os.path.splitext(label)[1], objects)
+    # Several checkpoints in one folder share a node.
+    had_objects = node.file is not None and node.file.objects
+    node.file = Origin(label, kind, objects=listing.objects or had_objects)
+
+
+def _extension(path: str) -> str:
+    return os.path.splitext(path)[1]

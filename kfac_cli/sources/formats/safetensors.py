@@ -12,61 +12,100 @@ from kfac_cli.limits import require_count, require_header
 from kfac_cli.model.arrays import LazyArray, row_boxes
 from kfac_cli.model.store import Handles
 from kfac_cli.model.tree import Content, Node, NotNumbers, Unreadable, complex_numbers
-from kfac_cli.sources.formats.binary.elements import FLOAT8, Element, encode, unknown_type
-from kfac_cli.sources.formats.binary.files import File, KeptOpen, truncated
+from kfac_cli.sources.formats.binary.elements import Element, encode, unknown_type
+from kfac_cli.sources.formats.binary.files import COPY_BYTES, File, KeptOpen, truncated
 from kfac_cli.sources.formats.binary.strided import Strided
 
-TYPES = {"BOOL": "bool", "BF16": "bfloat16"}
-TYPES |= {f"F{bits}": f"float{bits}" for bits in (16, 32, 64)}
-TYPES |= {
-    f"{k[0].upper()}{bits}": f"{k}{bits}" for k in ("int", "uint") for bits in (8, 16, 32, 64)
+# The header's code for each type.
+TYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "I8": "int8",
+    "I16": "int16",
+    "I32": "int32",
+    "I64": "int64",
+    "U8": "uint8",
+    "U16": "uint16",
+    "U32": "uint32",
+    "U64": "uint64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
 }
-TYPES |= {f"F8_{name[7:].upper().removesuffix('FN').removesuffix('FNU')}": name for name in FLOAT8}
 CODES = {name: code for code, name in TYPES.items()}
+LENGTH_BYTES = 8
+# The header is padded so that the data starts at a multiple of the widest type.
+ALIGNMENT = 8
+# Zeros after the arrays are taken for padding to a disk's block, up to this many.
+MOST_PADDING = 2**16
 
 
 def read(file: File, handles: Handles, offset: int = 0) -> Node:
     """Return the arrays of the safetensors data that runs from `offset` to the end of `file`."""
-    with open(file.path, "rb") as stream:
-        stream.seek(offset)
-        length = int.from_bytes(stream.read(8), "little")
-        require_header(length)
-        start = offset + 8 + length
-        if start > file.size:
-            raise truncated(start, file.size)
-        header = json.loads(stream.read(length))
+    header, data_start = _read_header(file, offset)
     metadata = header.pop("__metadata__", None) or {}
     require_count(len(header))
-    end = 0
-    for first, last in sorted(entry["data_offsets"] for entry in header.values()):
-        if first != end or type(last) is not int:
-            raise SourceError("its header is damaged: the arrays overlap or leave gaps.")
-        end = last
-    if start + end > file.size:
-        raise truncated(start + end, file.size)
-    with open(file.path, "rb") as stream:
-        stream.seek(start + end)
-        if file.size - start - end > 2**16 or stream.read().strip(b"\0"):
-            raise SourceError(
-                f"it has {file.size - start - end} bytes after its arrays. Save it again."
-            )
-    found, held = Node(), KeptOpen(handles, file)
-    found.attributes = lambda: dict(metadata)
+    _require_ends_at(file, data_start + _data_length(header))
+    tree = Node()
+    tree.attributes = lambda: dict(metadata)
+    data = KeptOpen(handles, file)
     for name, entry in header.items():
-        found.add(name.strip("/"), _array(held, start, name, entry))
-    return found
+        tree.add(name.strip("/"), _array(data, data_start, name, entry))
+    return tree
 
 
-def _array(file: KeptOpen, start: int, name: str, entry: dict[str, Any]) -> Content:
-    code, shape, (first, last) = entry["dtype"], entry["shape"], entry["data_offsets"]
+def _read_header(file: File, offset: int) -> tuple[dict[str, Any], int]:
+    """Return the header at `offset` of `file`, and the position at which the data starts."""
+    with open(file.path, "rb") as stream:
+        stream.seek(offset)
+        length = int.from_bytes(stream.read(LENGTH_BYTES), "little")
+        require_header(length)
+        data_start = offset + LENGTH_BYTES + length
+        if data_start > file.size:
+            raise truncated(data_start, file.size)
+        return json.loads(stream.read(length)), data_start
+
+
+def _data_length(header: dict[str, Any]) -> int:
+    """Return the bytes that the header's arrays take. They must follow one another exactly."""
+    length = 0
+    for start, end in sorted(entry["data_offsets"] for entry in header.values()):
+        if start != length or type(end) is not int:
+            raise SourceError("its header is damaged: the arrays overlap or leave gaps.")
+        length = end
+    return length
+
+
+def _require_ends_at(file: File, end: int) -> None:
+    """Raise SourceError unless `file` has `end` bytes, and nothing but padding after them."""
+    if end > file.size:
+        raise truncated(end, file.size)
+    spare = file.size - end
+    with open(file.path, "rb") as stream:
+        stream.seek(end)
+        if spare > MOST_PADDING or stream.read().strip(b"\0"):
+            raise SourceError(f"it has {spare} bytes after its arrays. Save it again.")
+
+
+def _array(data: KeptOpen, data_start: int, name: str, entry: dict[str, Any]) -> Content:
+    """Return the array `name` that a header's `entry` describes."""
+    code = entry["dtype"]
+    shape = tuple(entry["shape"])
     if code not in TYPES:
-        shape = tuple(shape)
-        return complex_numbers(shape) if code[:1] == "C" else Unreadable(unknown_type(code), shape)
-    array = Strided(file, start + first, Element.named(TYPES[code]), shape)
-    if array.stored_bytes != last - first:
+        if code.startswith("C"):
+            return complex_numbers(shape)
+        return Unreadable(unknown_type(code), shape)
+    start, end = entry["data_offsets"]
+    array = Strided(data, data_start + start, Element.named(TYPES[code]), shape)
+    if array.stored_bytes != end - start:
         raise SourceError(
             f"its header is damaged: {name} needs {array.stored_bytes} bytes "
-            f"but is given {last - first}."
+            f"but is given {end - start}."
         )
     return array
 
@@ -74,23 +113,27 @@ def _array(file: KeptOpen, start: int, name: str, entry: dict[str, Any]) -> Cont
 def write(
     stream: IO[bytes], items: Iterable[tuple[str, LazyArray | NotNumbers]], metadata: dict[str, str]
 ) -> None:
+    """Write the (name, array) `items` and `metadata` to `stream`, which is a file with a name.
+
+    Raise OutputError at text, records or a type that the format lacks.
+    """
     header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     # The header comes first but is known last. The data waits on the destination's own disk.
     with tempfile.TemporaryFile(dir=os.path.dirname(stream.name)) as data:
         for name, array in items:
             if isinstance(array, NotNumbers) or array.dtype not in CODES:
                 raise OutputError(f"safetensors cannot hold the type of {name}. Use .npz.")
-            first = data.tell()
+            start = data.tell()
             for box in row_boxes(array.shape):
                 data.write(encode(array.read(box), array.dtype))
-            offsets = first, data.tell()
             header[name] = {
                 "dtype": CODES[array.dtype],
                 "shape": array.shape,
-                "data_offsets": offsets,
+                "data_offsets": (start, data.tell()),
             }
         text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        stream.write(len(text).to_bytes(8, "little") + text)
+        padding = -len(text) % ALIGNMENT
+        text += b" " * padding
+        stream.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
         data.seek(0)
-        shutil.copyfileobj(data, stream, 2**20)
+        shutil.copyfileobj(data, stream, COPY_BYTES)

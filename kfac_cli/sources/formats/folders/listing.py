@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 from kfac_cli.limits import require_count, require_nesting
@@ -25,99 +24,159 @@ class FolderItem(NamedTuple):
 
 
 def read_folder(folder: str, handles: Handles) -> tuple[list[tuple[str, FolderItem]], list[Stray]]:
-    """Each member with the name that it goes by, and the files of other kinds."""
-    walk = _Walk(folder, handles)
-    walk.visit("", ())
-    # Files that differ only in their extension keep it.
-    uses = Counter(stem(member.path) for member in walk.members if not member.spread)
-    members = sorted(walk.members, key=lambda member: natural(member.path))
-    names = (m.path if m.spread or uses[stem(m.path)] > 1 else stem(m.path) for m in members)
-    return list(zip(names, members, strict=True)), sorted(
-        walk.strays, key=lambda s: natural(s.path)
-    )
+    """Return each array file under `folder` with the name that it goes by, and the other files.
+
+    Both lists are in natural order. A file goes by its path less its extension, unless another
+    differs from it only in that.
+    """
+    walk = _FolderWalk(folder, handles)
+    walk.visit("", ancestors=())
+    uses_of_stem = Counter(stem(item.path) for item in walk.items if not item.spread)
+    named_items = []
+    for item in sorted(walk.items, key=lambda item: natural(item.path)):
+        keeps_extension = item.spread or uses_of_stem[stem(item.path)] > 1
+        name = item.path if keeps_extension else stem(item.path)
+        named_items.append((name, item))
+    strays = sorted(walk.strays, key=lambda stray: natural(stray.path))
+    return named_items, strays
 
 
-class _Walk:
-    def __init__(self, folder: str, handles: Handles) -> None:
-        self.folder, self.handles, self.arrays = folder, handles, 0
-        self.members, self.strays = list[FolderItem](), list[Stray]()
+def read_index(shards: dict[str, str], folder: str, handles: Handles) -> Listing:
+    """Return the arrays of an index as one file's. `shards` gives each one's file in `folder`."""
 
-    def visit(self, relative: str, ancestors: tuple[str, ...]) -> None:
-        if (real := os.path.realpath(os.path.join(self.folder, relative))) in ancestors:
+    def read_shard(file: str) -> Node:
+        return read_file(os.path.join(folder, file), handles).tree
+
+    return Listing(sharded.joined(shards, read_shard))
+
+
+class _Subfolder(NamedTuple):
+    path: str  # from the top folder
+    real_path: str  # absolute, with its links resolved
+
+
+class _FolderWalk:
+    """Collects the `items` and the `strays` under one folder."""
+
+    def __init__(self, top: str, handles: Handles) -> None:
+        self.top = top
+        self.handles = handles
+        self.items: list[FolderItem] = []
+        self.strays: list[Stray] = []
+        self.arrays = 0
+
+    def visit(self, path: str, ancestors: tuple[str, ...]) -> None:
+        """Collect what lies under the subfolder `path`.
+
+        `ancestors` are the real paths of the folders above it, so that a link back is not followed.
+        """
+        folder = _Subfolder(path, os.path.realpath(os.path.join(self.top, path)))
+        if folder.real_path in ancestors:
             return
         require_nesting(len(ancestors))
-        entries = list(os.scandir(real))
-        files = [e.name for e in entries if e.is_file() or not os.path.exists(e.path)]
+        entries = list(os.scandir(folder.real_path))
+        # A dangling link counts as a file, so that it is reported.
+        files = [entry.name for entry in entries if entry.is_file() or not os.path.exists(entry)]
         if "_METADATA" in files:
-            from kfac_cli.sources.formats.folders import orbax
+            self._add_orbax(folder)
+            return
 
-            return self._add(relative, lambda: Listing(orbax.read(real, self.handles), True), True)
-        taken = {*self._distributed(relative, real, files), *self._indexed(relative, real, files)}
-        taken.update(self._rank_shards(relative, real, [x for x in files if x not in taken]))
-        for path in (join(relative, name) for name in files if name not in taken):
-            # Hidden files are editors' copies, version control and unfinished writes.
-            if not os.path.basename(path).startswith("."):
-                self._add(path, partial(read_file, os.path.join(self.folder, path), self.handles))
-            elif is_named_for_arrays(path):
-                self._pass_over(path, "it is a hidden file.")
+        taken = set(self._add_distributed(folder, files))
+        taken.update(self._add_indexed(folder, files))
+        taken.update(self._add_rank_shards(folder, [name for name in files if name not in taken]))
+        for name in files:
+            if name not in taken:
+                self._add_file(join(path, name))
         for entry in entries:
             if entry.is_dir() and not entry.name.startswith("."):
-                self.visit(join(relative, entry.name), (*ancestors, real))
+                self.visit(join(path, entry.name), (*ancestors, folder.real_path))
 
-    def _distributed(self, relative: str, real: str, files: list[str]) -> list[str]:
+    def _add_orbax(self, folder: _Subfolder) -> None:
+        """Add `folder`, with all under it, as one Orbax checkpoint."""
+        from kfac_cli.sources.formats.folders import orbax
+
+        self._add_checkpoint(
+            folder, lambda: Listing(orbax.read(folder.real_path, self.handles), objects=True)
+        )
+
+    def _add_distributed(self, folder: _Subfolder, files: list[str]) -> list[str]:
+        """Add the `torch.distributed.checkpoint` among `files`, if any, and return its files."""
         if not any(name.endswith((".distcp", ".metadata")) for name in files):
             return []
         from kfac_cli.sources.formats.folders import distributed
 
-        if owned := distributed.owned(files):
-            read = partial(distributed.read, real, owned, self.handles)
-            self._add(relative, lambda: Listing(read(), objects=True), spread=True)
+        owned = distributed.owned(files)
+
+        def read() -> Listing:
+            return Listing(distributed.read(folder.real_path, owned, self.handles), objects=True)
+
+        if owned:
+            self._add_checkpoint(folder, read)
         return owned
 
-    def _rank_shards(self, relative: str, real: str, files: list[str]) -> list[str]:
+    def _add_rank_shards(self, folder: _Subfolder, files: list[str]) -> list[str]:
+        """Add the ranks' safetensors shards among `files` as one checkpoint, and return them."""
         owned = [name for name in files if rank_shards.FILE.fullmatch(name)]
         if owned:
-            read = partial(rank_shards.read, real, owned, self.handles)
-            self._add(relative, lambda: Listing(read()), spread=True)
+            self._add_checkpoint(
+                folder, lambda: Listing(rank_shards.read(folder.real_path, owned, self.handles))
+            )
         return owned
 
-    def _indexed(self, relative: str, real: str, files: list[str]) -> list[str]:
-        taken: list[str] = []
-
-        def read(index: str) -> Listing:
-            shards = sharded.weight_map(os.path.join(real, index))
-            if ".safetensors." not in index:  # these shards stay files of their own
-                sharded.require_shards(shards, real)
-                return Listing(Node())
-            taken.extend(shards.values())
-            return read_index(shards, real, self.handles)
-
-        for index in filter(sharded.INDEX.search, files):
-            taken.append(index)
-            self._add(relative, partial(read, index), spread=True, blamed=join(relative, index))
+    def _add_indexed(self, folder: _Subfolder, files: list[str]) -> list[str]:
+        """Add the checkpoint of each index among `files`, and return the files that they take."""
+        indexes = [name for name in files if sharded.INDEX.search(name)]
+        taken = list(indexes)
+        for index in indexes:
+            try:
+                shards = sharded.weight_map(os.path.join(folder.real_path, index))
+                if ".safetensors." in index:
+                    taken.extend(shards.values())
+                    listing = read_index(shards, folder.real_path, self.handles)
+                else:
+                    # PyTorch's shards stay files of their own.
+                    sharded.require_shards(shards, folder.real_path)
+                    listing = Listing(Node())
+            except Exception as error:
+                self._add(FolderItem(join(folder.path, index), _broken(error)))
+            else:
+                self._add(FolderItem(folder.path, listing, spread=True))
         return taken
 
-    def _add(
-        self, path: str, read: Callable[[], Listing], spread: bool = False, blamed: str = ""
-    ) -> None:
+    def _add_checkpoint(self, folder: _Subfolder, read: Callable[[], Listing]) -> None:
+        """Add what `read` returns, or why it failed, as a checkpoint spread over `folder`."""
         try:
-            member = FolderItem(path, read(), spread)
+            listing = read()
         except Exception as error:
-            foreign = isinstance(error, OtherFormatError | FileNotFoundError)
-            if foreign and not spread and not is_named_for_arrays(path):
-                return self._pass_over(path, cause(error))
-            broken = Listing(Node().add("", Unreadable(cause(error), container=True)))
-            member = FolderItem(blamed or path, broken, spread and not blamed)
-        self.members.append(member)
-        self.arrays += member.listing.tree.arrays
+            listing = _broken(error)
+        self._add(FolderItem(folder.path, listing, spread=True))
+
+    def _add_file(self, path: str) -> None:
+        """Add one file, or pass it over if neither its name nor its content shows arrays."""
+        # Hidden files are editors' copies, version control and unfinished writes.
+        if os.path.basename(path).startswith("."):
+            if is_named_for_arrays(path):
+                self._pass_over(path, "it is a hidden file.")
+            return
+        try:
+            listing = read_file(os.path.join(self.top, path), self.handles)
+        except Exception as error:
+            shows_no_arrays = isinstance(error, OtherFormatError | FileNotFoundError)
+            if shows_no_arrays and not is_named_for_arrays(path):
+                self._pass_over(path, cause(error))
+                return
+            listing = _broken(error)
+        self._add(FolderItem(path, listing))
+
+    def _add(self, item: FolderItem) -> None:
+        self.items.append(item)
+        self.arrays += item.listing.tree.arrays
         require_count(self.arrays)
 
     def _pass_over(self, path: str, reason: str) -> None:
-        self.strays.append(Stray(stem(path), os.path.join(self.folder, path), reason))
+        self.strays.append(Stray(stem(path), os.path.join(self.top, path), reason))
 
 
-def read_index(shards: dict[str, str], folder: str, handles: Handles) -> Listing:
-    def read(file: str) -> Node:
-        return read_file(os.path.join(folder, file), handles).tree
-
-    return Listing(sharded.joined(shards, read))
+def _broken(error: Exception) -> Listing:
+    """Return the listing of a file or a checkpoint whose reading raised `error`."""
+    return Listing(Node().add("", Unreadable(cause(error), container=True)))

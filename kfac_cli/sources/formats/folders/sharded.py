@@ -14,6 +14,7 @@ INDEX = re.compile(r"\.(safetensors|bin)\.index(\.\w+)?\.json$")
 
 
 def weight_map(path: str) -> dict[str, str]:
+    """Return each array's file, by the array's name, from the index at `path`."""
     require_header(os.path.getsize(path))
     with open(path, "rb") as stream:
         files = json.load(stream)["weight_map"]
@@ -22,24 +23,33 @@ def weight_map(path: str) -> dict[str, str]:
 
 
 def joined(files: dict[str, str], read: Callable[[str], Node]) -> Node:
-    """The arrays under the index's keys."""
-    tree, shards = Node(), dict[str, list[str]]()
+    """Return one tree of the arrays in all shards. One that cannot be found is Unreadable.
+
+    `files` is the weight map, and `read` returns the tree of a shard from its file's name.
+    """
+    names_by_file: dict[str, list[str]] = {}
     for name, file in files.items():
-        shards.setdefault(file, []).append(name.strip("/"))
-    for file, names in shards.items():
+        names_by_file.setdefault(file, []).append(name.strip("/"))
+    tree = Node()
+    for file, names in names_by_file.items():
+        leaves: dict[str, Node] = {}
         try:
-            held, why = read(file).leaves(), "lacks it."
+            leaves = read(file).leaves()
         except FileNotFoundError:
-            held, why = {}, "is missing. Restore it."
+            absent = Unreadable(f"its shard {file} is missing. Restore it.")
         except Exception as error:
-            held, why = {}, f"is unreadable: {cause(error)}"
-        for name in dict.fromkeys([*names, *held]):
-            content = held[name].content if name in held else None
-            tree.add(name, content or Unreadable(f"its shard {file} {why}"))
+            absent = Unreadable(f"its shard {file} is unreadable: {cause(error)}")
+        else:
+            absent = Unreadable(f"its shard {file} lacks it.")
+        # Arrays that the index leaves out are listed too.
+        for name in dict.fromkeys([*names, *leaves]):
+            content = leaves[name].content if name in leaves else None
+            tree.add(name, content or absent)
     return tree
 
 
 def require_shards(files: dict[str, str], folder: str) -> None:
+    """Raise SourceError unless each file of the weight map `files` lies in `folder`."""
     for file in set(files.values()):
         if not os.path.isfile(os.path.join(folder, file)):
             raise SourceError(f"its shard {file} is missing. Restore it.")

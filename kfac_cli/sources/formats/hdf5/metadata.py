@@ -12,11 +12,12 @@ from kfac_cli.sources.formats.hdf5.guard import opened, rehearse
 
 
 def portable(dtype: np.dtype[Any]) -> bool:
-    """Would a value still hold in another file? An object reference would not."""
+    """Return whether a value of `dtype` can be copied to another file. A reference cannot."""
     return bool(h5py.check_string_dtype(dtype)) or not dtype.hasobject
 
 
 def fetch(handles: Handles, file: File, name: str) -> Any:
+    """Return the whole dataset `name` of `file`, which holds text or records."""
     with reading(f"{file.path}:{name}"):
         dataset = opened(handles, file)[os.fsencode(name)]
         if dataset.dtype.hasobject:
@@ -25,7 +26,10 @@ def fetch(handles: Handles, file: File, name: str) -> Any:
 
 
 def attributes(handles: Handles, file: File, name: str) -> dict[str, Any]:
-    """The portable ones, less MATLAB's, which would mark a copy's axes as reversed."""
+    """Return the attributes of the group or dataset `name` that can be copied to another file.
+
+    MATLAB's are left out, since they would mark a copy's axes as reversed.
+    """
     with reading(f"{file.path}:{name}"):
         node = opened(handles, file)[os.fsencode(name)]
         dtypes = {key: node.attrs.get_id(key).dtype for key in node.attrs}
