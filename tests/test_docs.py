@@ -98,7 +98,7 @@ def test_links_lead_somewhere():
 
 
 def test_the_example_layout_works(monkeypatch):
-    ((_, text),) = blocks(ROOT / "docs" / "architecture.md", "python")
+    ((_, text),) = blocks(ROOT / "docs" / "layouts.md", "python")
     exec(text, vars(layout := types.ModuleType("summed")))
     monkeypatch.setattr(layouts, "IN_OBJECTS", [*layouts.IN_OBJECTS, layout])
     sums = {"inputs": 8 * np.eye(2), "outputs": 4 * np.eye(3), "n": 4}
