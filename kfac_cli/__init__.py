@@ -35,14 +35,13 @@ if TYPE_CHECKING:
         symmetrize,
         trace,
     )
-    from kfac_cli.commands.check.command import check
     from kfac_cli.commands.compare.command import compare
-    from kfac_cli.commands.history.command import history
     from kfac_cli.commands.measure.condition import condition
-    from kfac_cli.commands.measure.inspect import inspect
     from kfac_cli.commands.measure.load import load
     from kfac_cli.commands.measure.spectrum import spectrum
-    from kfac_cli.report.result import Finding, Result
+    from kfac_cli.diagnoses import check, history, inspect
+    from kfac_cli.report.content import Finding
+    from kfac_cli.report.result import Result
 
 
 __all__ = [
@@ -81,11 +80,10 @@ __all__ = [
 ]
 
 
-_HOMES = {"Finding": "report.result", "Result": "report.result"}
-_HOMES |= {name: f"commands.{name}.command" for name in ("check", "compare", "history")}
-_HOMES |= {
-    name: f"commands.measure.{name}" for name in ("condition", "inspect", "load", "spectrum")
-}
+_HOMES = {"Finding": "report.content", "Result": "report.result"}
+_HOMES |= {"compare": "commands.compare.command"}
+_HOMES |= dict.fromkeys(("check", "history", "inspect"), "diagnoses")
+_HOMES |= {name: f"commands.measure.{name}" for name in ("condition", "load", "spectrum")}
 _MODULES = "testing", "torch"
 
 

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from kfac_cli.choices import Approximation, DampingMode, FloatType, GroupLayout, Normalize, choose
 from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, KfacError, require_range
 from kfac_cli.model.arrays import Array, Floats, LazyArray, is_square
+from kfac_cli.model.damping import NO_DAMPING
 from kfac_cli.numerics import algebra
 from kfac_cli.numerics.accumulate import run_here
 from kfac_cli.numerics.differences.comparison import Comparison, Tolerance
@@ -23,8 +24,8 @@ from kfac_cli.numerics.precision import narrow, result_type
 from kfac_cli.numerics.spectra import preconditioning
 from kfac_cli.numerics.spectra.measurements import measure
 from kfac_cli.numerics.spectra.regularization import Bounds, regularize
-from kfac_cli.numerics.spectra.relative import either
 from kfac_cli.numerics.survey import frobenius
+from kfac_cli.options.damping import damping_from
 from kfac_cli.samples import statistics
 from kfac_cli.samples.batch import channel_samples, pair_up
 from kfac_cli.samples.factors import Method, require_grad_scale
@@ -176,9 +177,9 @@ def precondition(
     """
     mode = choose(DampingMode, "damping_mode", damping_mode)
     rounding = None if precision is None else choose(FloatType, "precision", precision)
-    damping = either(damping or None, relative_damping) or 0.0
+    amount = damping_from(damping or None, relative_damping)
     arrays = _wrap(gradient, "gradient"), _wrap(a, "a"), _wrap(g, "g")
-    found = preconditioning.precondition(*arrays, damping, mode, rounding, transpose)
+    found = preconditioning.precondition(*arrays, amount or NO_DAMPING, mode, rounding, transpose)
     return _typed(found.update, *arrays)
 
 

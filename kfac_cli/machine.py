@@ -6,14 +6,11 @@ import resource
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), "/proc/self/cgroup"
 # The kernel counts idle time in hundredths of a second, so a shorter look tells little.
 STAT, WATCH = "/proc/stat", 0.06
-# Is this kfac's own process? In a caller's, it draws no progress bar and starts no process.
-OWN_PROCESS = ContextVar("own_process", default=False)
 
 
 def cpu_allowance() -> int:

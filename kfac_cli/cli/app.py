@@ -7,15 +7,13 @@ from typing import Annotated
 
 import typer
 
-from kfac_cli.cli import diagnose, matrix, statistics, transform
+from kfac_cli.cli import diagnose, gates, matrix, statistics, transform
 from kfac_cli.cli.groups import Command, expand
-from kfac_cli.cli.view import say
+from kfac_cli.cli.view import TROUBLE, say
 from kfac_cli.errors import KfacError
-from kfac_cli.machine import OWN_PROCESS
 from kfac_cli.spelling import as_flags
 from kfac_cli.version import __version__
 
-TROUBLE = 2
 COMMANDS: dict[str, Command] = {
     "conv-stat": statistics.conv_stat,
     "grouped": statistics.grouped,
@@ -25,8 +23,8 @@ COMMANDS: dict[str, Command] = {
     "inspect": diagnose.inspect,
     "condition": diagnose.condition,
     "spectrum": diagnose.spectrum,
-    "check": diagnose.check,
-    "history": diagnose.history,
+    "check": gates.check,
+    "history": gates.history,
     "compare": diagnose.compare,
     "regularize": transform.regularize,
     "precondition": transform.precondition,
@@ -87,7 +85,6 @@ def build(only: str | None = None) -> typer.Typer:
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit code. Only a failed gate gives 1."""
-    token = OWN_PROCESS.set(True)
     try:
         command = typer.main.get_command(build(arguments[0] if arguments else None))
         return int(command.main(list(arguments), "kfac", standalone_mode=False) or 0)
@@ -109,6 +106,4 @@ def run(arguments: Sequence[str]) -> int:
         if os.environ.get("KFAC_DEBUG"):
             sys.excepthook(type(error), error, error.__traceback__)
         say("error", f"internal error ({error!r}). KFAC_DEBUG=1 shows where; please report it.")
-    finally:
-        OWN_PROCESS.reset(token)
     return TROUBLE

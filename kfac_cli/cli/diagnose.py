@@ -1,35 +1,32 @@
 """The commands that report on arrays."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated, Any, NoReturn
+from typing import Annotated
 
 from typer import Argument, Option
 
-from kfac_cli.choices import Format
 from kfac_cli.cli.groups import keywords
 from kfac_cli.cli.options import (
     Cluster,
     Cores,
     Dampings,
-    Gating,
     Layers,
     NamesFile,
     Selecting,
     Sources,
-    Viewing,
     Writing,
 )
-from kfac_cli.cli.view import Display, print_last_good
-from kfac_cli.errors import KfacError
-from kfac_cli.report.result import Column, Result
+from kfac_cli.cli.view import show
+from kfac_cli.commands.measure.options import InspectOptions
+from kfac_cli.options.groups import Viewing
+from kfac_cli.runtime.context import COMMAND_LINE
 
 Limit = Annotated[
     float | None, Option(metavar="K", help="Exit 1 if a condition number is above K.")
 ]
 
 
-def inspect(sources: Sources, selection: Selecting, view: Viewing) -> int:
+def inspect(sources: Sources, options: InspectOptions, view: Viewing) -> int:
     """List every array with its shape, type and norms.
 
     \b
@@ -39,7 +36,7 @@ def inspect(sources: Sources, selection: Selecting, view: Viewing) -> int:
     """
     from kfac_cli.commands.measure import inspect as command
 
-    return view.show(command.COLUMNS, lambda: command.inspect(*sources, **selection._asdict()))
+    return show(view, command.COLUMNS, lambda: command.inspect(sources, options, COMMAND_LINE))
 
 
 def condition(
@@ -63,9 +60,16 @@ def condition(
     """
     from kfac_cli.commands.measure import condition as command
 
-    given = keywords(selection, workers, damped, names=names, layers=layers)
+    given = keywords(
+        selection,
+        damped,
+        jobs=workers.jobs,
+        scheduler=workers.scheduler,
+        names=names,
+        layers=layers,
+    )
     run = partial(command.condition, *sources, max_condition=max_condition, **given)
-    return view.show(command.COLUMNS, run)
+    return show(view, command.COLUMNS, run)
 
 
 def spectrum(
@@ -92,102 +96,11 @@ def spectrum(
     """
     from kfac_cli.commands.measure import spectrum as command
 
-    given = keywords(selection, output, workers, damped, names=names)
+    given = keywords(
+        selection, output, damped, jobs=workers.jobs, scheduler=workers.scheduler, names=names
+    )
     run = partial(command.spectrum, *sources, layers=layers, plot=plot, **given)
-    return view.show(command.COLUMNS, run, output.output)
-
-
-def check(
-    *,
-    sources: Sources,
-    damped: Dampings,
-    max_condition: Limit = None,
-    allow_empty: Annotated[
-        bool | None,
-        Option(
-            "--allow-empty/--no-allow-empty",
-            help="Pass with no factor to judge, if nothing holds NaN or Inf.",
-        ),
-    ] = None,
-    gate: Gating,
-    names: NamesFile = None,
-    selection: Selecting,
-    view: Viewing,
-    workers: Cluster,
-) -> int:
-    """Name the sick layers, the likely cause and the fix.
-
-    \b
-    Errors:   non-finite, missing, asymmetric, indefinite, zero, not-orthogonal,
-              wrong-basis, wrong-eigenvalues, wrong-inverse, not-invertible,
-              max-condition. They exit 1.
-    Warnings: damping-in-noise, flat, low-precision, singular.
-    Formula:  the rules judge M + L I, or the damped layer that the library
-              applies, and hold bases and roots against their factors.
-    Shapes:   factors [d, d] or [k, d, d]. Any array is checked for NaN and Inf.
-    Example:  kfac check dump/ --damping 1e-3
-    """
-    from kfac_cli.commands.check import command
-
-    given = keywords(selection, workers, damped, gate, names=names, max_condition=max_condition)
-    given["allow_empty"] = allow_empty
-    return _gated(view, command.COLUMNS, partial(command.check, *sources), given)
-
-
-def history(
-    *,
-    sources: Annotated[
-        list[str], Argument(metavar="SOURCE...", help="A run's folder, or its checkpoints.")
-    ],
-    layers: Annotated[
-        bool, Option("--layers", help="A row for each checkpoint and layer.")
-    ] = False,
-    last_good: Annotated[
-        bool, Option("--last-good", help="Print that checkpoint's path alone.")
-    ] = False,
-    gate: Gating,
-    names: NamesFile = None,
-    selection: Selecting,
-    view: Viewing,
-    workers: Cluster,
-) -> int:
-    """When a run went bad, where, and why.
-
-    \b
-    Errors:  non-finite, restarted, blow-up, frozen, no-gradient, stale. They
-             exit 1, and the first is the likeliest cause.
-    Formula: each layer's weight norm and factors, against the run's own past.
-    Shapes:  checkpoints as files or folders, with the model if it was saved.
-    Example: kfac history run/ --html report.html
-    """
-    from kfac_cli.commands.history import command
-    from kfac_cli.commands.history.report import COLUMNS, LAYER_COLUMNS
-
-    given = keywords(selection, workers, gate, names=names, layers=layers)
-    if last_good:
-        return print_last_good(command.history(*sources, **given))
-    return _gated(
-        view, LAYER_COLUMNS if layers else COLUMNS, partial(command.history, *sources), given
-    )
-
-
-def _gated(
-    view: Display, columns: Sequence[Column], command: Callable[..., Result], given: dict[str, Any]
-) -> int:
-    """Run a command whose config may also say how it is shown."""
-    from kfac_cli.options.config import load_config
-
-    try:
-        loaded = load_config(given["config"])
-    except KfacError as error:
-        return view.show(columns, partial(_fail, error), verdicts=True)
-    view = view._replace(
-        show_skipped=bool(loaded.choose("show-skipped", view.show_skipped or None))
-    )
-    if view.format is None and view.field is None:
-        format = Format.JSON if loaded.choose("json") else loaded.choose("format")
-        view = view._replace(format=format, field=loaded.choose("field"))
-    return view.show(columns, partial(command, **given | {"config": loaded}), verdicts=True)
+    return show(view, command.COLUMNS, run, output.output)
 
 
 def compare(
@@ -230,8 +143,4 @@ def compare(
 
     given = keywords(selection, atol=atol, rtol=rtol, equal_nan=equal_nan, up_to_scale=up_to_scale)
     given |= {"only_differences": only_differences, "rename": rename or (), "jobs": workers.jobs}
-    return view.show(command.COLUMNS, partial(command.compare, actual, expected, **given))
-
-
-def _fail(error: KfacError) -> NoReturn:
-    raise error
+    return show(view, command.COLUMNS, partial(command.compare, actual, expected, **given))

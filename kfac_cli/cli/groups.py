@@ -1,9 +1,13 @@
-"""Option groups, which Typer lacks: a set of options is declared once and used by many commands."""
+"""Turns declared options into Typer's parameters."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, get_args
+from typing import Annotated, Any, NamedTuple, get_args
+
+import typer
+
+from kfac_cli.options.declare import Option, Options
 
 Command = Callable[..., int]
 
@@ -15,25 +19,54 @@ class Group(NamedTuple):
 
 
 def expand(command: Command) -> Command:
-    """`command`, with each group among its parameters replaced by that group's options."""
+    """Return `command` as Typer wants it: a parameter for each option of each of its groups.
+
+    A group is a parameter whose type derives from `Options`. It is built again from the flags.
+    """
     parameters: list[inspect.Parameter] = []
-    groups: dict[str, tuple[Group, list[str]]] = {}
+    groups: dict[str, tuple[Callable[..., Any], list[str]]] = {}
     for parameter in inspect.signature(command).parameters.values():
-        group = next((x for x in get_args(parameter.annotation) if isinstance(x, Group)), None)
-        members = list(inspect.signature(group.build).parameters.values()) if group else [parameter]
+        kind = parameter.annotation
+        group = next((x for x in get_args(kind) if isinstance(x, Group)), None)
+        if isinstance(kind, type) and issubclass(kind, Options):
+            members = [_parameter(option) for option in kind.declared()]
+            groups[parameter.name] = kind, [member.name for member in members]
+        elif group:
+            members = list(inspect.signature(group.build).parameters.values())
+            groups[parameter.name] = group.build, [member.name for member in members]
+        else:
+            members = [parameter]
         parameters += [member.replace(kind=member.KEYWORD_ONLY) for member in members]
-        if group:
-            groups[parameter.name] = group, [member.name for member in members]
 
     @functools.wraps(command)
     def call(**values: Any) -> int:
-        for name, (group, keys) in groups.items():
-            values[name] = group.build(**{key: values.pop(key) for key in keys})
+        for name, (build, keys) in groups.items():
+            values[name] = build(**{key: values.pop(key) for key in keys})
         return command(**values)
 
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return call
+
+
+def _parameter(option: Option) -> inspect.Parameter:
+    """Return the parameter from which Typer makes the flag for `option`."""
+    declaration = option.declaration
+    flags = declaration.flags or [f"--{option.key}"]
+    if option.kind is bool and option.default is None:
+        # A config may set it, so the command line must be able to unset it.
+        flags = [f"--{option.key}/--no-{option.key}"]
+    kind: Any = list[str] if option.kind is list else option.kind
+    default = None if option.kind is list else option.default
+    if default is None:
+        kind = kind | None
+    flag = typer.Option(*flags, metavar=declaration.metavar, help=declaration.help)
+    return inspect.Parameter(
+        option.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=default,
+        annotation=Annotated[kind, flag],
+    )
 
 
 def keywords(*groups: Any, **more: Any) -> dict[str, Any]:

@@ -4,7 +4,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kfac_cli.cli.options import Raw, Selecting, Viewing, Writing
+from kfac_cli.cli.options import Raw, Selecting, Writing
+from kfac_cli.cli.view import show
+from kfac_cli.options.groups import Viewing
 
 Vector = Annotated[str, Argument(metavar="V", help="A vector.")]
 
@@ -26,7 +28,7 @@ def kron(
     """
     from kfac_cli.commands.transform import matrix
 
-    return view.show(matrix.COLUMNS, lambda: matrix.kron(a, b, raw, output), output.output)
+    return show(view, matrix.COLUMNS, lambda: matrix.kron(a, b, raw, output), output.output)
 
 
 def ema(
@@ -46,8 +48,11 @@ def ema(
     """
     from kfac_cli.commands.transform import matrix
 
-    return view.show(
-        matrix.COLUMNS, lambda: matrix.ema(current, new, decay, selection, output), output.output
+    return show(
+        view,
+        matrix.COLUMNS,
+        lambda: matrix.ema(current, new, decay, selection, output),
+        output.output,
     )
 
 
@@ -61,7 +66,7 @@ def diag(*, vector: Vector, raw: Raw = False, output: Writing, view: Viewing) ->
     """
     from kfac_cli.commands.transform import matrix
 
-    return view.show(matrix.COLUMNS, lambda: matrix.diag(vector, raw, output), output.output)
+    return show(view, matrix.COLUMNS, lambda: matrix.diag(vector, raw, output), output.output)
 
 
 def symmetrize(
@@ -80,7 +85,7 @@ def symmetrize(
     """
     from kfac_cli.commands.transform import matrix
 
-    return view.show(matrix.COLUMNS, lambda: matrix.symmetrize(source, raw, output), output.output)
+    return show(view, matrix.COLUMNS, lambda: matrix.symmetrize(source, raw, output), output.output)
 
 
 def clamp(
@@ -101,6 +106,6 @@ def clamp(
     """
     from kfac_cli.commands.transform import matrix
 
-    return view.show(
-        matrix.COLUMNS, lambda: matrix.clamp(vector, low, high, raw, output), output.output
+    return show(
+        view, matrix.COLUMNS, lambda: matrix.clamp(vector, low, high, raw, output), output.output
     )

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Option
 
-from kfac_cli.choices import Curvature, DampingMode, FloatType, Format, PaddingMode, ResultType
+from kfac_cli.choices import Curvature, DampingMode, FloatType, PaddingMode, ResultType
 from kfac_cli.cli.groups import Group
-from kfac_cli.cli.view import Display
-from kfac_cli.errors import InvalidParameterError, require_range
+from kfac_cli.errors import require_range
+from kfac_cli.runtime.context import COMMAND_LINE
 
 if TYPE_CHECKING:
     from kfac_cli.commands.reference.samples import LayerOptions
@@ -61,23 +61,6 @@ Select = Annotated[
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Not these names. Repeatable.")]
 
 
-def _view(
-    format: Annotated[
-        Format | None, Option(help="junit and github are for check and history. [default: table]")
-    ] = None,
-    json: Annotated[bool, Option("--json", help="Short for --format json.")] = False,
-    field: Annotated[
-        str | None, Option(metavar="KEY", help="Print this column alone, in full precision.")
-    ] = None,
-    show_skipped: Annotated[
-        bool, Option("--show-skipped", help="List what was found and not judged.")
-    ] = False,
-) -> Display:
-    if json and format not in (None, Format.JSON):
-        raise InvalidParameterError(f"--json and --format {format} contradict each other.")
-    return Display(Format.JSON if json else format, field, show_skipped)
-
-
 def _selection(
     select: Select = None,
     exclude: Exclude = None,
@@ -95,21 +78,6 @@ class Damped(NamedTuple):
     relative_damping: RelativeDamping = None
     damping_mode: Mode = None
     curvature: Kind = None
-
-
-class Gate(NamedTuple):
-    strict: Annotated[
-        bool | None, Option("--strict/--no-strict", help="Exit 1 on warnings too.")
-    ] = None
-    ignore: Annotated[
-        list[str] | None, Option(metavar="RULE", help="Skip this rule. Repeatable.")
-    ] = None
-    html: Annotated[
-        str | None, Option(metavar="FILE", help="Also write the report as one HTML page.")
-    ] = None
-    force: Annotated[
-        bool, Option("--force", help="Let --html replace a file that is no page of kfac's.")
-    ] = False
 
 
 def _output(
@@ -170,7 +138,7 @@ def _workers(
     from kfac_cli.runtime.workers import Workers
 
     require_range("jobs", jobs, 1)
-    return Workers(jobs, scheduler)
+    return Workers(jobs, scheduler, COMMAND_LINE)
 
 
 def _cores(jobs: Jobs = None) -> "Workers":
@@ -178,8 +146,6 @@ def _cores(jobs: Jobs = None) -> "Workers":
 
 
 Dampings = Annotated[Damped, Group(Damped)]
-Gating = Annotated[Gate, Group(Gate)]
-Viewing = Annotated[Display, Group(_view)]
 Selecting = Annotated["Selection", Group(_selection)]
 Modules = Annotated["Selection", Group(_modules)]
 Writing = Annotated["Output", Group(_output)]

@@ -12,10 +12,11 @@ from kfac_cli.cli.options import (
     LayerShape,
     Modules,
     Raw,
-    Viewing,
     Writing,
 )
+from kfac_cli.cli.view import show
 from kfac_cli.errors import InvalidParameterError
+from kfac_cli.options.groups import Viewing
 
 Input = Annotated[str, Argument(metavar="INPUT", help="The layer's inputs, or a quoted glob.")]
 Grads = Annotated[str, Argument(metavar="GRADS", help="The gradients of the layer's outputs.")]
@@ -46,7 +47,8 @@ def conv_stat(
     """
     from kfac_cli.commands.reference import statistic
 
-    return view.show(
+    return show(
+        view,
         statistic.CONV_COLUMNS,
         lambda: statistic.conv_stat(patches, grads, layer, output, workers),
         output.output,
@@ -74,7 +76,8 @@ def grouped(
     """
     from kfac_cli.commands.reference import statistic
 
-    return view.show(
+    return show(
+        view,
         statistic.GROUPED_COLUMNS,
         lambda: statistic.grouped(input, grads, groups, layout, layer, output, workers),
         output.output,
@@ -101,7 +104,8 @@ def bn_stats(
     """
     from kfac_cli.commands.reference import bn_stats as command
 
-    return view.show(
+    return show(
+        view,
         command.COLUMNS,
         lambda: command.bn_stats(input, eps, channel_axis, raw, output, workers),
         output.output,
@@ -145,7 +149,8 @@ def factors(
     method = Method(normalize, grad_scale, approximation, ekfac)
     layer = layer._replace(groups=groups)
     _require_recording(grads, modules)
-    return view.show(
+    return show(
+        view,
         command.COLUMNS,
         lambda: (
             command.recorded_factors(input, method, layer, modules, output, workers)
@@ -178,7 +183,8 @@ def fisher(
 
     layer = layer._replace(groups=groups)
     _require_recording(grads, modules)
-    return view.show(
+    return show(
+        view,
         command.COLUMNS,
         lambda: (
             command.recorded_fisher(input, layer, modules, workers)

@@ -7,15 +7,15 @@ from typer import Argument, Option
 from kfac_cli.choices import DampingMode
 from kfac_cli.cli.options import (
     ConfigFile,
-    Damping,
     Dampings,
     Precision,
     Raw,
     RelativeDamping,
     Selecting,
-    Viewing,
     Writing,
 )
+from kfac_cli.cli.view import show
+from kfac_cli.options.groups import Viewing
 
 
 def regularize(
@@ -26,7 +26,7 @@ def regularize(
     max_condition: Annotated[
         float | None, Option(metavar="K", help="Raise the floor to max eigenvalue / K.")
     ] = None,
-    damping: Damping = None,
+    damping: Annotated[float | None, Option(metavar="L", help="Add L to the eigenvalues.")] = None,
     relative_damping: RelativeDamping = None,
     damping_mode: Annotated[
         DampingMode | None, Option(help="How a layer is damped: factor or pi. [default: factor]")
@@ -45,13 +45,14 @@ def regularize(
     """
     from kfac_cli.commands.transform import regularize as command
     from kfac_cli.numerics.spectra.regularization import Bounds
-    from kfac_cli.numerics.spectra.relative import either
+    from kfac_cli.options.damping import damping_from
 
-    damping = either(damping, relative_damping)
+    amount = damping_from(damping, relative_damping)
     bounds = Bounds(min_eigenvalue, max_eigenvalue, max_condition)
-    return view.show(
+    return show(
+        view,
         command.COLUMNS,
-        lambda: command.regularize_source(source, bounds, damping, damping_mode, selection, output),
+        lambda: command.regularize_source(source, bounds, amount, damping_mode, selection, output),
         output.output,
     )
 
@@ -81,12 +82,16 @@ def precondition(
     Example: kfac precondition grad.npy f.h5:conv1 --damping 1e-3 -o update.npy
     """
     from kfac_cli.commands.transform import precondition as command
-    from kfac_cli.numerics.spectra.relative import either
+    from kfac_cli.model.damping import NO_DAMPING
+    from kfac_cli.options.damping import damping_from
     from kfac_cli.sources.selection import Selection
 
-    damping, reading = either(*damped[:2]) or 0.0, Selection((), (), raw, precision, config)
+    damping = damping_from(*damped[:2])
+    damping = NO_DAMPING if damping is None else damping
+    reading = Selection((), (), raw, precision, config)
     texts = [grad, layer] if g is None else [grad, layer, g]
-    return view.show(
+    return show(
+        view,
         command.COLUMNS,
         lambda: command.precondition(texts, damping, *damped[2:], transpose, reading, output),
         output.output,

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from kfac_cli.choices import Curvature, DampingMode
 from kfac_cli.errors import InvalidParameterError
+from kfac_cli.model.damping import Damping
 from kfac_cli.model.layer import Entry, Layer
 from kfac_cli.model.snapshot import Snapshot
-from kfac_cli.numerics.spectra.relative import Relative
-from kfac_cli.report.result import Message, Remark
+from kfac_cli.report.remarks import Message, Remark
 from kfac_cli.sources.selection import Found
 from kfac_cli.spelling import option
 from kfac_cli.text import natural, some
@@ -66,8 +66,8 @@ def is_corrected(block: Layer, curvature: Curvature | None, mode: DampingMode | 
     return corrected
 
 
-def scale_problem(block: Layer, damping: float | None) -> str:
-    if not (block.unscaled and block.corrected and damping) or isinstance(damping, Relative):
+def scale_problem(block: Layer, damping: Damping | None) -> str:
+    if not (block.unscaled and block.corrected and damping) or damping.relative:
         return ""
     return (
         f"{block.corrected.array.label}: its count, num_lambda_processed, is missing, so its scale "
@@ -76,7 +76,7 @@ def scale_problem(block: Layer, damping: float | None) -> str:
 
 
 def corrected_layers(
-    found: Found, curvature: Curvature | None, mode: DampingMode | None, damping: float | None
+    found: Found, curvature: Curvature | None, mode: DampingMode | None, damping: Damping | None
 ) -> tuple[Found, dict[Entry, Layer], list[Remark]]:
     """`found` less the layers that go by corrected eigenvalues, and those by their array."""
     held = {e: b for e, b in found.derived.items() if e is b.corrected}
@@ -130,7 +130,7 @@ def other_curvature(blocks: Sequence[Layer], remedy: str = WITHOUT_MODE) -> list
     ]
 
 
-def on_relative(snapshots: Sequence[Snapshot], damping: float | None) -> list[Remark]:
+def on_relative(snapshots: Sequence[Snapshot], damping: Damping | None) -> list[Remark]:
     """Warns where a library's users mean something else by a damping."""
     libraries = {x.name for snapshot in snapshots for x in snapshot.libraries if x.relative}
     return [
@@ -140,5 +140,5 @@ def on_relative(snapshots: Sequence[Snapshot], damping: float | None) -> list[Re
             f"give {option('relative_damping', 0.1)}.",
         )
         for name in libraries
-        if damping is not None and not isinstance(damping, Relative)
+        if damping is not None and not damping.relative
     ]

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple, TypeVar
 from kfac_cli.choices import Curvature, DampingMode
 from kfac_cli.errors import KfacError
 from kfac_cli.measuring.curvature import FORMULA, corrected_layers, on_relative, other_curvature
+from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.model.layer import Entry
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.numerics.spectra.damping import FORMULAS, KroneckerProduct
 from kfac_cli.numerics.spectra.measurements import Measurements, measure, measure_diagonal
 from kfac_cli.numerics.spectra.narrow import NARROW, TOGETHER, measure_narrow
 from kfac_cli.numerics.spectra.preconditioning import asymmetry_message
-from kfac_cli.numerics.spectra.relative import worded
-from kfac_cli.report.result import Message, Remark, Skipped
+from kfac_cli.options.damping import worded
+from kfac_cli.report.remarks import Message, Remark, Skipped
 from kfac_cli.runtime.progress import track
 from kfac_cli.runtime.workers import Job, Workers
 from kfac_cli.sources.selection import Found, Pair, Selection, require_factors
@@ -28,7 +29,7 @@ T = TypeVar("T")
 LARGE = 2**17
 
 
-def measuring(entry: Entry, damping: float, **options: Any) -> Job[Measurements]:
+def measuring(entry: Entry, damping: Damping, **options: Any) -> Job[Measurements]:
     run = partial(measure, entry.array, damping, **options)
     return Job(run, entry.array.label, max(entry.array.shape) * (entry.array.ndim > 1))
 
@@ -112,7 +113,7 @@ class Subjects(NamedTuple):
     unpaired: list[Entry]  # factors of a layer that have no row, because they have no partner
 
     def jobs(
-        self, damping: float, precision: str | None, complete: bool = False
+        self, damping: Damping, precision: str | None, complete: bool = False
     ) -> dict[Entry, Job[Measurements]]:
         if self.corrected:
             return {
@@ -130,7 +131,7 @@ def subjects(
     layers: bool,
     curvature: Curvature | None,
     mode: DampingMode | None,
-    damping: float | None,
+    damping: Damping | None,
 ) -> Subjects:
     found = require_factors(snapshots, selection, layers)
     remarks = found.remarks + on_relative(snapshots, damping)
@@ -159,7 +160,11 @@ class MeasuredLayer(NamedTuple):
 
 
 def measure_layers(
-    found: Found, damping: float | None, mode: DampingMode | None, workers: Workers, **options: Any
+    found: Found,
+    damping: Damping | None,
+    mode: DampingMode | None,
+    workers: Workers,
+    **options: Any,
 ) -> tuple[list[MeasuredLayer], list[Remark]]:
     jobs = {
         f.entry: measuring(f.entry, own_damping(damping, mode or f.block.mode), **options)
@@ -182,29 +187,30 @@ def measure_layers(
     ], remarks
 
 
-def own_damping(damping: float | None, mode: DampingMode) -> float:
+def own_damping(damping: Damping | None, mode: DampingMode) -> Damping:
     """The least that a layer's factor is sure to get, which bounds the accuracy it needs."""
-    return damping if damping and mode is DampingMode.FACTOR else 0.0
+    return damping if damping and mode is DampingMode.FACTOR else NO_DAMPING
 
 
 def stated_modes(
-    modes: Sequence[DampingMode], damping: float | None
+    modes: Sequence[DampingMode], damping: Damping | None
 ) -> tuple[str | None, list[str]]:
     """The modes as a parameter, and as lines for the heading."""
     distinct = list(dict.fromkeys(modes))
     shown = () if damping is None else distinct
     lines = [
-        f"damping mode {mode}: {FORMULAS[mode]}, L = {worded(damping or 0.0)}" for mode in shown
+        f"damping mode {mode}: {FORMULAS[mode]}, L = {worded(damping or NO_DAMPING)}"
+        for mode in shown
     ]
     return ", ".join(distinct) or None, lines
 
 
 def layer_heading(
-    todo: Subjects, damping: float | None, mode: DampingMode | None
+    todo: Subjects, damping: Damping | None, mode: DampingMode | None
 ) -> tuple[dict[str, Any], list[str]]:
     """What a report on layers took for their eigenvalues: as parameters, and in words."""
     modes, lines = stated_modes([mode or x.a.block.mode for x in todo.found.layers], damping)
     kinds = [Curvature.KFAC] * bool(todo.found.layers) + [Curvature.EKFAC] * bool(todo.singles)
     if todo.singles:
-        lines.append(f"curvature ekfac: {FORMULA}, L = {worded(damping or 0.0)}")
+        lines.append(f"curvature ekfac: {FORMULA}, L = {worded(damping or NO_DAMPING)}")
     return {"damping_mode": modes, "curvature": ", ".join(kinds) or None}, lines

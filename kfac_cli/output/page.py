@@ -9,7 +9,8 @@ from typing import TypeVar
 from kfac_cli.errors import OutputError
 from kfac_cli.output import atomic
 from kfac_cli.output.destination import require_not_input, require_writable, writing
-from kfac_cli.report.result import Message, Result
+from kfac_cli.report.remarks import Message
+from kfac_cli.report.result import Result
 from kfac_cli.spelling import option
 
 R = TypeVar("R", bound=Result)

@@ -13,7 +13,8 @@ from kfac_cli.model.tree import NotNumbers
 from kfac_cli.numerics.precision import EPS, coarsest, float_type, result_type
 from kfac_cli.output.destination import Destination
 from kfac_cli.output.earlier import Earlier, sort_out
-from kfac_cli.report.result import Message, Remark, Result
+from kfac_cli.report.remarks import Message, Remark
+from kfac_cli.report.result import Result
 from kfac_cli.spelling import option
 from kfac_cli.text import some
 from kfac_cli.version import __version__

@@ -3,20 +3,20 @@
 from collections import defaultdict
 from xml.etree import ElementTree
 
-from kfac_cli.report.result import Finding, Result
+from kfac_cli.report.content import Finding, Report
 from kfac_cli.text import RUNNER_COMMAND, plain
 
 
-def junit(result: Result) -> str:
+def junit(report: Report) -> str:
     """A test case for each array, and an `error` case for each thing that could not be read."""
     against = defaultdict[tuple[str, str], list[Finding]](list)
-    for finding in result.findings:
+    for finding in report.findings:
         for key in finding.arrays:
             against[key].append(finding)
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", name=f"kfac {result.command or 'check'}")
+    suite = ElementTree.SubElement(root, "testsuite", name=f"kfac {report.command or 'check'}")
     failures = 0
-    for row in result.rows:
+    for row in report.rows:
         name = row.get("layer") or row.get("name") if "step" in row else row["name"]
         names = {
             "classname": plain(row["source"]),
@@ -24,20 +24,20 @@ def junit(result: Result) -> str:
         }
         case = ElementTree.SubElement(suite, "testcase", names)
         findings = against[row["source"], row.get("name", "")]
-        failing = [f for f in findings if f.severity == "error" or result.strict]
+        failing = [f for f in findings if f.severity == "error" or report.strict]
         if failing:
             failures += 1
             headline = {"type": failing[0].rule, "message": _line(failing[0])}
             ElementTree.SubElement(case, "failure", headline).text = "\n".join(map(_line, failing))
         if remarks := [_line(finding) for finding in findings if finding not in failing]:
             ElementTree.SubElement(case, "system-out").text = "\n".join(remarks)
-    if result.gate_failed and not failures:
+    if report.gate_failed and not failures:
         failures, case = 1, ElementTree.SubElement(suite, "testcase", classname="kfac", name="gate")
-        ElementTree.SubElement(case, "failure", message=plain(result.summary[-1]))
-    for number, error in enumerate(result.errors, 1):
+        ElementTree.SubElement(case, "failure", message=plain(report.summary[-1]))
+    for number, error in enumerate(report.errors, 1):
         case = ElementTree.SubElement(suite, "testcase", classname="kfac", name=f"trouble {number}")
         ElementTree.SubElement(case, "error", message=plain(error))
-    totals = {"tests": len(suite), "failures": failures, "errors": len(result.errors)}
+    totals = {"tests": len(suite), "failures": failures, "errors": len(report.errors)}
     for element in (root, suite):
         element.attrib.update({key: str(value) for key, value in totals.items()})
     ElementTree.indent(root)
@@ -51,16 +51,16 @@ def _line(finding: Finding) -> str:
     return plain(f"{finding.severity} {finding.rule}: {finding.title}: {finding.message}")
 
 
-def github(result: Result) -> str:
+def github(report: Report) -> str:
     lines = []
-    for finding in result.findings:
-        level = "error" if result.strict else finding.severity
+    for finding in report.findings:
+        level = "error" if report.strict else finding.severity
         title = _property(f"kfac {finding.rule}: {finding.name}")
         message = _message(f"{finding.title}: {finding.message}")
-        file = _property(result.files.get(finding.source, finding.source))
+        file = _property(report.files.get(finding.source, finding.source))
         lines.append(f"::{level} file={file},title={title}::{message}\n")
-    unexplained = result.summary[-1:] if result.gate_failed and not result.findings else []
-    lines += [f"::error title=kfac::{_message(x)}\n" for x in [*result.errors, *unexplained]]
+    unexplained = report.summary[-1:] if report.gate_failed and not report.findings else []
+    lines += [f"::error title=kfac::{_message(x)}\n" for x in [*report.errors, *unexplained]]
     return "".join(lines)
 
 

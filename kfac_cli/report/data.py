@@ -8,19 +8,19 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kfac_cli.report.result import History, Result
+from kfac_cli.report.content import Report
 from kfac_cli.text import RUNNER_COMMAND, log_safe, plain
 
 SCHEMA = 1
 
 
-def as_json(result: Result) -> str:
-    text = json.dumps(document(result), indent=2, allow_nan=False)
+def as_json(report: Report) -> str:
+    text = json.dumps(document(report), indent=2, allow_nan=False)
     # A JSON reader gets the same string back, and a CI runner sees no command in it.
     return RUNNER_COMMAND.sub(r"\\u0023", text) + "\n"
 
 
-def document(result: Result) -> dict[str, Any]:
+def document(report: Report) -> dict[str, Any]:
     findings = [
         {
             key: getattr(f, key)
@@ -37,23 +37,21 @@ def document(result: Result) -> dict[str, Any]:
                 "step",
             )
         }
-        for f in result.findings
+        for f in report.findings
     ]
     whole = {
         "schema": SCHEMA,
-        "command": result.command,
-        "parameters": dict(result.parameters),
-        "rows": result.rows,
+        "command": report.command,
+        "parameters": dict(report.parameters),
+        "rows": report.rows,
         "findings": findings,
-        "layouts": [layout._asdict() for layout in result.layouts],
-        "skipped": result.skipped,
-        "summary": result.summary,
-        "errors": result.errors,
+        "layouts": [layout._asdict() for layout in report.layouts],
+        "skipped": report.skipped,
+        "summary": report.summary,
+        "errors": report.errors,
     }
-    if isinstance(result, History):
-        whole |= {
-            key: getattr(result, key) for key in ("first_bad", "last_good", "last_good_source")
-        }
+    if report.run is not None:
+        whole |= report.run._asdict()
     return {key: _strict(value) for key, value in whole.items()}
 
 
@@ -71,15 +69,15 @@ def _cell(value: Any) -> str:
     return log_safe(plain(value)) if isinstance(value, str) else json.dumps(value)
 
 
-def as_field(result: Result, key: str) -> str:
-    return "".join(f"{_cell(row[key])}\n" for row in result.rows)
+def as_field(report: Report, key: str) -> str:
+    return "".join(f"{_cell(row[key])}\n" for row in report.rows)
 
 
-def as_csv(result: Result) -> str:
+def as_csv(report: Report) -> str:
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(column.key for column in result.columns)
-    writer.writerows([_csv_cell(row[c.key]) for c in result.columns] for row in result.rows)
+    writer.writerow(column.key for column in report.columns)
+    writer.writerows([_csv_cell(row[c.key]) for c in report.columns] for row in report.rows)
     return out.getvalue()
 
 
@@ -89,14 +87,14 @@ def _csv_cell(value: Any) -> str:
     return "" if value is None else _cell(value)
 
 
-def as_markdown(result: Result) -> str:
-    keys = [column.key for column in result.columns]
-    text = _markdown_table(keys, ([row[key] for key in keys] for row in result.rows))
-    if result.findings:
+def as_markdown(report: Report) -> str:
+    keys = [column.key for column in report.columns]
+    text = _markdown_table(keys, ([row[key] for key in keys] for row in report.rows))
+    if report.findings:
         keys = ["severity", "rule", "source", "name", "message"]
-        keys += ["step", "layer"] if isinstance(result, History) else []
+        keys += ["step", "layer"] if report.run is not None else []
         text += "\n" + _markdown_table(
-            keys, ([getattr(f, k) for k in keys] for f in result.findings)
+            keys, ([getattr(f, k) for k in keys] for f in report.findings)
         )
     return text
 
@@ -115,7 +113,7 @@ def _markdown_cell(value: Any) -> str:
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def skipped_lines(result: Result) -> list[str]:
+def skipped_lines(report: Report) -> list[str]:
     return [
-        f"{':'.join(filter(None, [x['source'], x['name']]))}: {x['reason']}" for x in result.skipped
+        f"{':'.join(filter(None, [x['source'], x['name']]))}: {x['reason']}" for x in report.skipped
     ]

@@ -1,6 +1,6 @@
 """The table of `check`: findings that share a rule and its advice are shown as one group."""
 
-from kfac_cli.report.result import Finding, Result
+from kfac_cli.report.content import Finding, Report
 from kfac_cli.report.terminal import STYLES, Page
 from kfac_cli.text import some
 
@@ -8,11 +8,11 @@ from kfac_cli.text import some
 DETAILED = {"error": 8, "warning": 3}
 
 
-def write_findings(page: Page, result: Result) -> None:
+def write_findings(page: Page, report: Report) -> None:
     groups: dict[tuple[str, str, str], list[Finding]] = {}
-    for finding in result.findings:
+    for finding in report.findings:
         groups.setdefault((finding.severity, finding.rule, finding.advice), []).append(finding)
-    several = len({row["source"] for row in result.rows}) > 1
+    several = len({row["source"] for row in report.rows}) > 1
 
     def name(finding: Finding) -> str:
         return f"{finding.source}:{finding.title}" if several else finding.title

@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from kfac_cli.report.result import Result, Row
+from kfac_cli.report.content import Report, Row
 from kfac_cli.report.terminal import STYLES, Page
 from kfac_cli.text import count, some
 
@@ -10,8 +10,8 @@ from kfac_cli.text import count, some
 FINDINGS, LINES = 6, 24
 
 
-def write_story(page: Page, result: Result) -> None:
-    groups = [list(g) for _, g in groupby(result.findings, lambda f: (f.step, f.severity, f.rule))]
+def write_story(page: Page, report: Report) -> None:
+    groups = [list(g) for _, g in groupby(report.findings, lambda f: (f.step, f.severity, f.rule))]
     # Warnings must not crowd out the cause.
     shown = sorted(range(len(groups)), key=lambda i: groups[i][0].severity)[:FINDINGS]
     for first, *rest in (groups[i] for i in sorted(shown)):

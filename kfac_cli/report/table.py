@@ -11,78 +11,78 @@ from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
+from kfac_cli.report.content import Column, Histogram, Report, Row
 from kfac_cli.report.data import skipped_lines
 from kfac_cli.report.findings import write_findings
 from kfac_cli.report.history import checkpoint_lines, write_story
-from kfac_cli.report.result import Column, Histogram, History, Result, Row
 from kfac_cli.report.terminal import STYLES, Page, show
 from kfac_cli.text import log_safe, plain
 
 GAP = 2
 
 
-def as_text(result: Result) -> str:
-    """The table, with the warnings and errors that the command puts on standard error."""
-    write_table(result, text := io.StringIO())
-    for kind in ("warning", "error"):
-        for message in result.said(kind):
+def as_text(report: Report) -> str:
+    """The table, with the messages that the command puts on standard error."""
+    write_table(report, text := io.StringIO())
+    for kind in ("note", "warning", "error"):
+        for message in report.messages(kind):
             print(log_safe(f"{kind}: {plain(message)}"), file=text)
     return text.getvalue().rstrip()
 
 
-def write_table(result: Result, stream: TextIO, show_skipped: bool = False) -> None:
-    page, story = Page(stream), isinstance(result, History)
-    for i, line in enumerate(result.heading):
-        page.paragraph(line, "dim" if i or (result.verdicts and not story) else "bold", hang="  ")
-    for line in map(str, result.layouts):
+def write_table(report: Report, stream: TextIO, show_skipped: bool = False) -> None:
+    page, story = Page(stream), report.run is not None
+    for i, line in enumerate(report.heading):
+        page.paragraph(line, "dim" if i or (report.verdicts and not story) else "bold", hang="  ")
+    for line in map(str, report.layouts):
         page.paragraph(line, "dim", hang="  ")
     if story:
-        write_story(page, result)
-        _write_checkpoints(page, result)
-    elif result.verdicts:
-        write_findings(page, result)
+        write_story(page, report)
+        _write_checkpoints(page, report)
+    elif report.verdicts:
+        write_findings(page, report)
     else:
-        _write_rows(page, result)
-    for name, values in result.values.items():
+        _write_rows(page, report)
+    for name, values in report.values.items():
         _write_values(page, name, values)
-    if result.histograms:
-        _write_histograms(page, result.histograms)
-    if show_skipped and result.skipped:
+    if report.histograms:
+        _write_histograms(page, report.histograms)
+    if show_skipped and report.skipped:
         page.line()
         page.line(("skipped", "bold"))
-        for line in skipped_lines(result):
+        for line in skipped_lines(report):
             page.paragraph(line, indent="  ", hang="  ")
-    if result.summary:
+    if report.summary:
         page.line()
-    for line in result.summary[:-1]:
+    for line in report.summary[:-1]:
         page.paragraph(line)
-    for line in result.summary[-1:]:
-        page.paragraph(line, "" if result.passed else "bold red")
+    for line in report.summary[-1:]:
+        page.paragraph(line, "" if report.passed else "bold red")
 
 
-def _write_rows(page: Page, result: Result) -> None:
-    columns = [c for c in result.columns if c.title and c.key != "source"]
-    columns = [c for c in columns if any(row[c.key] is not None for row in result.rows)]
-    if all((row.get("layer") or "") in row.get("name", "") for row in result.rows):
+def _write_rows(page: Page, report: Report) -> None:
+    columns = [c for c in report.columns if c.title and c.key != "source"]
+    columns = [c for c in columns if any(row[c.key] is not None for row in report.rows)]
+    if all((row.get("layer") or "") in row.get("name", "") for row in report.rows):
         columns = [c for c in columns if c.key != "layer"]
-    sections = [list(g) for _, g in itertools.groupby(result.rows, lambda row: row.get("source"))]
+    sections = [list(g) for _, g in itertools.groupby(report.rows, lambda row: row.get("source"))]
     # One table serves many files that each hold one array.
-    if len(sections) > 1 and len(sections) == len(result.rows):
-        sections = [[row | {"name": _located(row)} for row in result.rows]]
+    if len(sections) > 1 and len(sections) == len(report.rows):
+        sections = [[row | {"name": _located(row)} for row in report.rows]]
     for rows in sections:
         page.line()
         if len(sections) > 1:
             page.line((rows[0]["source"], "bold"))
-        if len(result.rows) == 1:
+        if len(report.rows) == 1:
             _write_record(page, columns, rows[0])
         else:
             _write_grid(page, columns, rows)
 
 
-def _write_checkpoints(page: Page, result: Result) -> None:
-    source, step, *columns = result.columns
-    rows = result.rows
-    if result.parameters["layers"]:
+def _write_checkpoints(page: Page, report: Report) -> None:
+    source, step, *columns = report.columns
+    rows = report.rows
+    if report.parameters["layers"]:
         rows = [row | {"layer": row["layer"] or row["name"]} for row in rows]
         columns = [
             c

@@ -10,37 +10,46 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import FrameType
 
-from kfac_cli.machine import OWN_PROCESS
-
-SIGNALS = signal.SIGINT, signal.SIGTERM
+# The signals that `end_at_once` has taken over. In a caller's process there are none.
+_taken: list[signal.Signals] = []
+# What the open `on_interrupt` blocks would have removed, from the outermost.
+_cleaners: list[Callable[[], object]] = []
 
 
 def end_at_once() -> None:
-    for number in SIGNALS:
+    """Give Ctrl-C and SIGTERM their default action, unless the parent has them ignored."""
+    for number in (signal.SIGINT, signal.SIGTERM):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
+            _taken.append(number)
 
 
 @contextmanager
 def on_interrupt(clean: Callable[[], object]) -> Iterator[None]:
-    """If a signal comes during the block, `clean` up, do what the outer blocks ask, and end."""
-    own = OWN_PROCESS.get() and threading.current_thread() is threading.main_thread()
-    outer = {
-        n: signal.getsignal(n) for n in SIGNALS if own and signal.getsignal(n) != signal.SIG_IGN
-    }
-
-    def handle(number: int, frame: object) -> None:
-        with suppress(Exception):
-            clean()
-        if getattr(before := outer[signal.Signals(number)], "__module__", "") == __name__:
-            before(number, frame)  # type: ignore[operator, misc, arg-type]
-        os._exit(128 + number)
-
-    for number in outer:
-        signal.signal(number, handle)
+    """If a signal comes during the block, call `clean`, then the outer blocks' own, and end."""
+    # Only the main thread may set a handler.
+    if not _taken or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    _cleaners.append(clean)
+    _handle_with(_clean_up_and_end)
     try:
         yield
     finally:
-        for number, before in outer.items():
-            signal.signal(number, before)
+        _cleaners.remove(clean)
+        if not _cleaners:
+            _handle_with(signal.SIG_DFL)
+
+
+def _handle_with(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> None:
+    for number in _taken:
+        signal.signal(number, handler)
+
+
+def _clean_up_and_end(number: int, frame: FrameType | None) -> None:
+    for clean in reversed(_cleaners):
+        with suppress(Exception):
+            clean()
+    os._exit(128 + number)

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from kfac_cli.errors import WorkerError
-from kfac_cli.machine import OWN_PROCESS
 from kfac_cli.runtime import serialisation
 from kfac_cli.runtime.interrupts import on_interrupt
 from kfac_cli.spelling import option
@@ -23,8 +22,11 @@ _limiting = threading.Lock()
 
 
 @contextmanager
-def blas_threads(threads: int) -> Iterator[None]:
-    """Hold BLAS to at most `threads`. A lower limit that the user has set stands."""
+def blas_threads(threads: int, set_environment: bool) -> Iterator[None]:
+    """Hold BLAS to at most `threads` during the block. A lower limit that the user has set stands.
+
+    With `set_environment` it also holds for SciPy's BLAS, which may load later, and new processes.
+    """
     from threadpoolctl import ThreadpoolController
 
     # The limit is the whole process's, so of two calls at once only the first may set it.
@@ -36,10 +38,10 @@ def blas_threads(threads: int) -> Iterator[None]:
         blas = ThreadpoolController().select(user_api="blas")
         threads = min([threads, *(library["num_threads"] for library in blas.info())])
         stack.enter_context(blas.limit(limits=threads))
-        # For SciPy's BLAS, which may load later, and for new processes.
-        for name in BLAS_VARIABLES if OWN_PROCESS.get() else ():
-            stack.callback(_restore, name, os.environ.get(name))
-            os.environ[name] = str(threads)
+        if set_environment:
+            for name in BLAS_VARIABLES:
+                stack.callback(_restore, name, os.environ.get(name))
+                os.environ[name] = str(threads)
         yield
 
 
@@ -62,6 +64,7 @@ def in_order(tickets: Iterable[Ticket], collect: Callable[[Ticket], T], ahead: i
 
 
 def on_threads(tasks: Sequence[Callable[[], T]], threads: int) -> Iterator[T]:
+    """Yield the results of `tasks` in order, running up to `threads` of them at once."""
     if threads == 1:
         yield from (task() for task in tasks)
         return
@@ -72,7 +75,10 @@ def on_threads(tasks: Sequence[Callable[[], T]], threads: int) -> Iterator[T]:
 
 
 def in_processes(tasks: Sequence[Callable[[], T]], processes: int) -> Iterator[T]:
-    """Processes, because SciPy's LAPACK calls hold the interpreter's lock."""
+    """Yield the results of `tasks` in order, each run in one of some new processes.
+
+    Threads would not do, because SciPy's LAPACK calls hold the interpreter's lock.
+    """
     import multiprocessing
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
@@ -84,13 +90,12 @@ def in_processes(tasks: Sequence[Callable[[], T]], processes: int) -> Iterator[T
 
     with (
         on_interrupt(kill),
-        blas_threads(1),
+        blas_threads(1, set_environment=True),
         ProcessPoolExecutor(processes, context, _follow_parent) as pool,
     ):
         try:
-            for future in [
-                pool.submit(serialisation.run, serialisation.pack(task)) for task in tasks
-            ]:
+            futures = [pool.submit(serialisation.run, serialisation.pack(x)) for x in tasks]
+            for future in futures:
                 yield future.result()
         except BaseException as error:
             kill()

@@ -5,8 +5,6 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from kfac_cli.machine import OWN_PROCESS
-
 T = TypeVar("T")
 
 DELAY_SECONDS = 0.5
@@ -15,10 +13,11 @@ _showing = threading.Lock()
 
 def track(items: Iterable[T], total: int, label: str) -> Iterator[T]:
     """Yield `items`, counting them on a bar. Of nested calls, only the outermost draws."""
-    if not (OWN_PROCESS.get() and sys.stderr.isatty() and _showing.acquire(blocking=False)):
+    if not sys.stderr.isatty() or not _showing.acquire(blocking=False):
         yield from items
         return
-    done, finished = 0, threading.Event()
+    done = 0
+    finished = threading.Event()
 
     def draw() -> None:
         if finished.wait(DELAY_SECONDS):

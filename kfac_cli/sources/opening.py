@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from kfac_cli.errors import InvalidParameterError, KfacError, NothingFoundError, SourceError
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.store import Address, Handles
-from kfac_cli.report.result import Message, Recognised, Remark, Skipped
+from kfac_cli.report.remarks import Message, Recognised, Remark, Skipped
 from kfac_cli.sources.formats.address import resolve
 from kfac_cli.sources.formats.opening import open_store
 from kfac_cli.sources.layouts import recognise as layouts
@@ -30,8 +30,8 @@ class Sources(ExitStack):
     def __init__(self, raw: bool = False, config: Any = None, names: Names = None) -> None:
         """`config` is a Config or its path, and `names` a list or the path of one."""
         super().__init__()
-        if config is not None:
-            from kfac_cli.options.config import load_config
+        if _is_address(config):
+            from kfac_cli.options.config_file import load_config
 
             config = load_config(config)
         self.reading = layouts.ReadOptions(raw, config.layouts if config else (), _names(names))

@@ -9,7 +9,7 @@ from kfac_cli.errors import InvalidParameterError
 from kfac_cli.globs import Names
 from kfac_cli.model.layer import Entry
 from kfac_cli.model.snapshot import Problem, Snapshot
-from kfac_cli.report.result import Message, Remark
+from kfac_cli.report.remarks import Message, Remark
 from kfac_cli.sources.opening import described, passed_over
 from kfac_cli.sources.selection import Selection, names_of
 from kfac_cli.sources.skipped import left_out

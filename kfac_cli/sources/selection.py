@@ -12,7 +12,7 @@ from kfac_cli.model.arrays import is_square
 from kfac_cli.model.layer import Axis, Entry, Layer
 from kfac_cli.model.snapshot import Problem, Snapshot, Text
 from kfac_cli.model.store import Stray
-from kfac_cli.report.result import Message, Remark, Skipped, troubled
+from kfac_cli.report.remarks import Message, Remark, Skipped, troubled
 from kfac_cli.sources.opening import passed_over
 from kfac_cli.spelling import option
 from kfac_cli.text import dims, natural, some

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 
 from kfac_cli.model.layer import Entry
 from kfac_cli.model.snapshot import Snapshot
-from kfac_cli.report.result import Message, Remark, Skipped
+from kfac_cli.report.remarks import Message, Remark, Skipped
 from kfac_cli.sources.selection import Selection
 
 

@@ -90,7 +90,6 @@ def test_a_closed_pipe_keeps_the_verdict(kfac, flags, code):
 def test_progress_shows_on_a_terminal_only():
     script = (
         "import time; from kfac_cli.runtime import progress; progress.DELAY_SECONDS = 0;"
-        "progress.OWN_PROCESS.set(True);"
         "[time.sleep(0.2) for _ in progress.track(range(5), 5, 'Counting')]"
     )
     command, (screen, terminal) = [sys.executable, "-c", script], pty.openpty()

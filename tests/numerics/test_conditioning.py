@@ -4,6 +4,7 @@ from numpy.testing import assert_array_equal
 
 import kfac_cli as k
 from kfac_cli.model.arrays import InMemory
+from kfac_cli.model.damping import Damping
 from kfac_cli.numerics.solvers import dense as solver
 from kfac_cli.numerics.solvers import extremes
 from kfac_cli.numerics.spectra.measurements import measure
@@ -39,13 +40,13 @@ def test_the_fast_path_agrees_with_the_dense_one(label, eigenvalues, dtype, monk
     monkeypatch.setattr(solver, "WIDE", 8)
     for seed, (damping, dead) in enumerate([(0, 0), (1e-3, 0), (0, 3), (1e-6, 3)]):
         matrix = InMemory(np.pad(with_spectrum(eigenvalues, seed), (dead, 0)).astype(dtype))
-        fast = measure(matrix, damping).damped(damping)
-        dense = measure(matrix, damping, complete=True).damped(damping)
+        fast = measure(matrix, Damping(damping)).damped(damping)
+        dense = measure(matrix, Damping(damping), complete=True).damped(damping)
         limit = 4 * EPS * np.linalg.norm(eigenvalues)
         assert fast.status == dense.status
         assert fast.high == pytest.approx(dense.high, rel=1e-8, abs=limit)
         assert fast.low == pytest.approx(dense.low, rel=1e-6, abs=limit)
-        assert fast == measure(matrix, damping).damped(damping)
+        assert fast == measure(matrix, Damping(damping)).damped(damping)
 
 
 def test_a_wide_factor_takes_the_fast_path():

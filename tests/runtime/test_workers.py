@@ -1,6 +1,5 @@
 import os
 import socket
-from contextvars import ContextVar
 from functools import partial
 
 import numpy as np
@@ -11,6 +10,7 @@ from kfac_cli.errors import WorkerError
 from kfac_cli.model import arrays
 from kfac_cli.runtime import cluster as remote
 from kfac_cli.runtime import workers
+from kfac_cli.runtime.context import COMMAND_LINE
 from kfac_cli.runtime.workers import Job, Workers
 from kfac_cli.sources.opening import Sources
 from tests.support import DATA, gram, noise, save, save_h5
@@ -29,10 +29,10 @@ def test_processes_do_not_change_a_result(kfac, monkeypatch):
     monkeypatch.setattr(workers, "PROCESS_WORK", 0)
     assert kfac("condition f.h5 --json --jobs 2").rows == alone
     assert Workers(2).each([Job(os.getpid, "", 1)] * 2) == [os.getpid()] * 2
-    monkeypatch.setattr(workers, "OWN_PROCESS", ContextVar("own", default=True))
-    assert os.getpid() not in Workers(2).each([Job(os.getpid, "", 1)] * 2)
+    own = Workers(2, runtime=COMMAND_LINE)
+    assert os.getpid() not in own.each([Job(os.getpid, "", 1)] * 2)
     with pytest.raises(WorkerError, match="jobs=1"):
-        Workers(2).each([Job(partial(os._exit, 9), "", 1)] * 2)
+        own.each([Job(partial(os._exit, 9), "", 1)] * 2)
 
 
 def test_a_containers_allowance_is_respected(monkeypatch):

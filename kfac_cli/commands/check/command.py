@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kfac_cli.choices import Curvature, optional
 from kfac_cli.commands.check.chart import check_chart
 from kfac_cli.commands.check.derived import (
     corrected_cases,
@@ -15,6 +14,7 @@ from kfac_cli.commands.check.derived import (
 )
 from kfac_cli.commands.check.factors import array_cases, factor_cases
 from kfac_cli.commands.check.judge import apply_rules
+from kfac_cli.commands.check.options import CheckOptions
 from kfac_cli.commands.check.subjects import (
     ArrayCase,
     Case,
@@ -25,17 +25,21 @@ from kfac_cli.commands.check.subjects import (
     MissingCase,
     inverted,
 )
+from kfac_cli.commands.gates import require_known_rules
 from kfac_cli.globs import unmatched
 from kfac_cli.measuring.curvature import FORMULA, on_relative, require_compatible, unavailable
+from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.numerics.spectra.damping import FORMULAS
-from kfac_cli.numerics.spectra.relative import Relative, as_option, as_parameters, worded
-from kfac_cli.options.config import Config, checked_settings, load_config
-from kfac_cli.options.keywords import checked_keywords
+from kfac_cli.options.config import Config
+from kfac_cli.options.damping import as_option, as_parameters, worded
 from kfac_cli.output.page import page_file
-from kfac_cli.report.result import Column, Finding, Message, Result, Row, troubled
+from kfac_cli.report.content import Column, Finding, Row
+from kfac_cli.report.remarks import Message, troubled
+from kfac_cli.report.result import Result
+from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Workers
-from kfac_cli.sources.opening import FilePath, Names, Source, Sources, spread
+from kfac_cli.sources.opening import Source, Sources, spread
 from kfac_cli.sources.selection import Selection, find_factors, selectable
 from kfac_cli.sources.skipped import left_out
 from kfac_cli.spelling import option
@@ -51,44 +55,19 @@ COLUMNS = (
 )
 
 
-@checked_keywords
 def check(
-    *sources: Source,
-    damping: float | None = None,
-    relative_damping: float | None = None,
-    damping_mode: str | None = None,
-    curvature: str | None = None,
-    max_condition: float | None = None,
-    strict: bool | None = None,
-    allow_empty: bool | None = None,
-    ignore: Sequence[str] = (),
-    config: FilePath | Config | None = None,
-    select: Sequence[str] = (),
-    exclude: Sequence[str] = (),
-    raw: bool = False,
-    precision: str | None = None,
-    names: Names = None,
-    html: FilePath | None = None,
-    force: bool = False,
-    jobs: int | None = None,
-    scheduler: str | None = None,
+    sources: Sequence[Source], options: CheckOptions, config: Config, runtime: Runtime
 ) -> Result:
-    """Name the sick layers, the likely cause and the fix.
-
-    A keyword beats the file `config`, which beats what the dump itself records.
-    """
-    flags = checked_settings(
-        damping, relative_damping, damping_mode, max_condition, precision, ignore=ignore
-    )
-    config = load_config(config)._replace(flags=flags)
-    selection = Selection(*config.selection(select, exclude, raw))
-    names = config.choose("names", names)
-    page = page_file(html, force, [*spread(sources), config.path, names])
-    workers = Workers(config.choose("jobs", jobs), config.choose("scheduler", scheduler))
-    strict = bool(config.choose("strict", strict))
-    allow_empty = bool(config.choose("allow-empty", allow_empty))
-    kind = optional(Curvature, "curvature", config.choose("curvature", curvature))
-    require_compatible(kind, flags.damping_mode)
+    """Name the sick layers, the likely cause and the fix."""
+    config = config.under(options)
+    options = config.fill(options)
+    require_known_rules(config)
+    selection = Selection(options.select, options.exclude, options.raw)
+    names, html, kind = options.names, options.html, options.curvature
+    page = page_file(html, options.force, [*spread(sources), config.path, names])
+    workers = Workers(options.jobs, options.scheduler, runtime)
+    strict, allow_empty = bool(options.strict), options.allow_empty
+    require_compatible(kind, options.damping_mode)
     with Sources(selection.raw, config, names) as opened:
         snapshots, remarks = opened.many(sources)
         found = find_factors(snapshots, selection, by_layer=True)
@@ -134,12 +113,11 @@ def check(
         heading,
         findings=findings,
         verdicts=True,
-        judged=judged,
         files={snapshot.source: snapshot.address.path for snapshot in snapshots},
         strict=strict,
         gate_failed=any(f.severity == "error" or strict for f in findings),
     )
-    result = replace(result, closing=_closing(cases, result))
+    result = replace(result, closing=_closing(cases, result, judged))
     if page:
         result = page.save(replace(result, chart=check_chart(cases, rows, findings)))
     return result.delivered()
@@ -205,18 +183,18 @@ def _dampings(cases: Sequence[Case]) -> tuple[Row, list[str]]:
     ekfac = [x for x in cases if isinstance(x, CorrectedCase)]
     replaced = {(x.source, x.name) for layer in ekfac for x in layer.members}
     judged: list[Case] = [*(x for x in factors if (x.source, x.name) not in replaced), *ekfac]
-    groups = defaultdict[tuple[str, str], list[float]](list)
+    groups = defaultdict[tuple[str, str], list[Damping]](list)
     for case in judged:
         damping, mode = case.settings.damping, case.settings.mode
         how = f"in {mode} mode", FORMULAS[mode]
         how = ("under EK-FAC", FORMULA) if isinstance(case, CorrectedCase) else how
-        groups[("", "") if damping is None else how].append(damping or 0.0)
+        groups[("", "") if damping is None else how].append(damping or NO_DAMPING)
     lines = []
     for (manner, formula), dampings in groups.items():
         which = f" for {count(len(dampings), 'layer' if formula == FORMULA else 'factor')}" * (
             len(groups) > 1
         )
-        amounts = some(dict.fromkeys(map(worded, sorted(dampings))), 3)
+        amounts = some(dict.fromkeys(map(worded, sorted(dampings, key=lambda x: x.amount))), 3)
         if manner:
             lines.append(f"damping {amounts} {manner}{which}: {formula}")
         elif not all(case.in_optimiser for case in judged):
@@ -224,16 +202,14 @@ def _dampings(cases: Sequence[Case]) -> tuple[Row, list[str]]:
                 f"no damping is known{which}; give {option('damping')} to judge what the "
                 "optimiser inverts"
             )
-    used = {
-        (worded(x.settings.damping or 0.0), x.settings.damping, x.settings.mode) for x in judged
-    }
+    used = {(x.settings.damping, x.settings.mode) for x in judged}
     if len(used) != 1:
         return {}, lines
-    _, damping, mode = used.pop()
+    damping, mode = used.pop()
     return {**as_parameters(damping), "damping_mode": mode}, lines
 
 
-def _one_damping_for_all(cases: Sequence[Case], findings: list[Finding]) -> float | None:
+def _one_damping_for_all(cases: Sequence[Case], findings: list[Finding]) -> Damping | None:
     """Return a damping that mends every `not-invertible`, and at which nothing else fails.
 
     An option replaces every layer's damping, so it must be of their kind, and no lower than any.
@@ -243,23 +219,23 @@ def _one_damping_for_all(cases: Sequence[Case], findings: list[Finding]) -> floa
     in_use = [case.settings.damping for case in judged if inverted(case)]
     if not failing or None in in_use:
         return None
-    kinds = {isinstance(damping, Relative) for damping in in_use}
+    kinds = {damping.relative for damping in in_use if damping is not None}
     advised = [f.relative_damping if True in kinds else f.damping for f in failing]
     if len(kinds) > 1 or None in advised:
         return None
-    enough = max(filter(None, [*advised, *in_use]))
-    return Relative(enough) if True in kinds else enough
+    enough = max(filter(None, [*advised, *(x.amount for x in in_use if x)]))
+    return Damping(enough, True in kinds)
 
 
-def _closing(cases: Sequence[Case], result: Result) -> list[str]:
+def _closing(cases: Sequence[Case], result: Result, judged: int) -> list[str]:
     lines = []
     if enough := _one_damping_for_all(cases, result.findings):
         lines.append(f"With {as_option(enough)}, not-invertible is gone.")
     derived = sum(isinstance(case, DerivedCase) for case in cases)
-    others = sum(isinstance(x, ArrayCase | FactorCase | DerivedCase) for x in cases) - result.judged
+    others = sum(isinstance(x, ArrayCase | FactorCase | DerivedCase) for x in cases) - judged
     layers = sum(isinstance(case, LayerCase | CorrectedCase) for case in cases)
     counts = {
-        "factor": result.judged - derived,
+        "factor": judged - derived,
         "derived array": derived,
         "layer": layers,
         "other array": others,
@@ -269,7 +245,7 @@ def _closing(cases: Sequence[Case], result: Result) -> list[str]:
     tally = f"{count(severities['error'], 'error')}, {count(severities['warning'], 'warning')}"
     verdict = "Incomplete" if result.errors else "Failed" if result.gate_failed else "Passed"
     strict = f" ({option('strict', True)})" if result.strict and severities["warning"] else ""
-    if not result.judged:
+    if not judged:
         outcome = f"{verdict}{strict}: {tally}. " if result.gate_failed else ""
         searched = f" {count(others, 'array')} searched for NaN and Inf." if others else ""
         return [f"{outcome}Nothing was checked: there is no factor to judge.{searched}"]

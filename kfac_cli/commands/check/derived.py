@@ -15,6 +15,7 @@ from kfac_cli.commands.check.subjects import (
 )
 from kfac_cli.measuring.curvature import is_corrected, require_compatible, scale_problem
 from kfac_cli.measuring.jobs import run_each
+from kfac_cli.model.damping import Damping
 from kfac_cli.model.layer import Axis, Entry, Layer
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.numerics.derived.examine import (
@@ -29,7 +30,7 @@ from kfac_cli.numerics.spectra.damping import split
 from kfac_cli.numerics.spectra.measurements import measure_diagonal
 from kfac_cli.options.config import Config
 from kfac_cli.options.settings import Settings
-from kfac_cli.report.result import Message, Remark, Skipped
+from kfac_cli.report.remarks import Message, Remark, Skipped
 from kfac_cli.runtime.workers import Job, Workers
 from kfac_cli.sources.selection import Found, Selection
 from kfac_cli.text import count, some
@@ -48,7 +49,8 @@ def under_ekfac(found: Found, config: Config, curvature: Curvature | None) -> di
             settings = _settings(config, block, *block.entries)
             require_compatible(curvature, settings.damping_mode)
             if is_corrected(block, curvature, settings.damping_mode):
-                recorded = Settings(block.library.damping if block.library else None)
+                amount = block.library.damping if block.library else None
+                recorded = Settings(None if amount is None else Damping(amount))
                 chosen[entry] = recorded.under(settings)._replace(damping_mode=DampingMode.EXACT)
     return chosen
 
@@ -130,7 +132,7 @@ def _damped(recipe: Recipe, block: Layer, part: Axis, means: list[float]) -> Rec
     shift = library.damping if part.damping is None else part.damping
     if shift is not None and library.mode is DampingMode.PI:
         shifts = (
-            split(shift, library.mode, means[0], means[1], library.least_shift)
+            split(Damping(shift), library.mode, means[0], means[1], library.least_shift)
             if means[1:]
             else None
         )

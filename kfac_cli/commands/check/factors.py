@@ -12,6 +12,7 @@ from kfac_cli.commands.check.judge import ON_EIGENVALUES, apply_rules
 from kfac_cli.commands.check.subjects import ArrayCase, Case, FactorCase, LayerCase, StackCase
 from kfac_cli.measuring.jobs import measuring, narrow_ones, own_damping, run_each
 from kfac_cli.model.arrays import LazyArray, is_square
+from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.model.layer import Entry, Layer, Role
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.views import Divided
@@ -21,7 +22,7 @@ from kfac_cli.numerics.spectra.profile import WEIGHT_ASYMMETRY
 from kfac_cli.numerics.survey import BadValues, bad_values, is_mask
 from kfac_cli.options.config import Config
 from kfac_cli.options.settings import Settings
-from kfac_cli.report.result import Message, Remark
+from kfac_cli.report.remarks import Message, Remark
 from kfac_cli.runtime.workers import Job, Workers
 from kfac_cli.sources.opening import passed_over
 from kfac_cli.sources.selection import Factor, Found, Selection
@@ -242,14 +243,15 @@ def _settings(config: Config, factor: Factor, names: list[str]) -> Settings:
         )
     if settings.damping is None and library:
         own = (part.damping for part in factor.block.axes if part.covariance is factor.entry)
-        settings = settings._replace(
-            damping=next((x for x in own if x is not None), library.damping)
-        )
+        recorded = next((x for x in own if x is not None), library.damping)
+        settings = settings._replace(damping=None if recorded is None else Damping(recorded))
     # With no damping, a library's way of adding one says nothing about how to judge.
     default = DampingMode.FACTOR if settings.damping is None else factor.block.mode
     return settings._replace(damping_mode=settings.damping_mode or default)
 
 
-def _sure_damping(factor: Factor, settings: Settings) -> float:
+def _sure_damping(factor: Factor, settings: Settings) -> Damping:
     mode = settings.mode if factor.layer_names else DampingMode.FACTOR
-    return own_damping(settings.damping, mode) if is_square(factor.entry.array.shape) else 0.0
+    return (
+        own_damping(settings.damping, mode) if is_square(factor.entry.array.shape) else NO_DAMPING
+    )

@@ -18,7 +18,7 @@ from kfac_cli.commands.check.rules.eigenvalues import (
 )
 from kfac_cli.commands.check.rules.values import Asymmetric, LowPrecision, Missing, NonFinite, Zero
 from kfac_cli.commands.check.subjects import Case, FactorCase, Rule
-from kfac_cli.report.result import Finding
+from kfac_cli.report.content import Finding
 
 # Causes come before what follows from them.
 RULES: Sequence[Rule] = (

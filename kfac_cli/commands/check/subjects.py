@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from kfac_cli.choices import DampingMode
 from kfac_cli.model.arrays import LazyArray
+from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.model.layer import Layer
 from kfac_cli.numerics.derived.verdicts import Verdict
 from kfac_cli.numerics.spectra.damping import KroneckerProduct, Shifts
 from kfac_cli.numerics.spectra.measurements import Conditioning, Measurements
-from kfac_cli.numerics.spectra.relative import absolute
 from kfac_cli.numerics.survey import BadValues
 from kfac_cli.options.settings import Settings
-from kfac_cli.report.result import Severity
+from kfac_cli.report.content import Severity
 
 
 @dataclass
@@ -67,7 +67,7 @@ class MatrixCase(Case):
 
     @cached_property
     def damping(self) -> float:
-        return absolute(self.settings.damping or 0.0, self.measured.profile.mean_eigenvalue)
+        return (self.settings.damping or NO_DAMPING).shift(self.measured.profile.mean_eigenvalue)
 
     @cached_property
     def damped(self) -> Conditioning:
@@ -132,7 +132,7 @@ class LayerCase(Case):
 
     @cached_property
     def damping(self) -> float:
-        return absolute(self.settings.damping or 0.0, self.product.mean_eigenvalue)
+        return (self.settings.damping or NO_DAMPING).shift(self.product.mean_eigenvalue)
 
     @property
     def shifts(self) -> Shifts:
@@ -140,7 +140,7 @@ class LayerCase(Case):
             return Shifts(self.a.damping, self.g.damping)
         library = self.block and self.block.library
         return self.product.shifts(
-            self.damping, self.settings.mode, library.least_shift if library else 0.0
+            Damping(self.damping), self.settings.mode, library.least_shift if library else 0.0
         )
 
     @cached_property

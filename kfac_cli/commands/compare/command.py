@@ -15,7 +15,9 @@ from kfac_cli.model.layer import Entry
 from kfac_cli.model.snapshot import Problem, Snapshot, readable
 from kfac_cli.numerics.differences.comparison import PASSING, Agreement, Comparison, Tolerance
 from kfac_cli.options.keywords import checked_keywords
-from kfac_cli.report.result import Column, Message, Result, Row, Skipped, troubled
+from kfac_cli.report.content import Column, Row
+from kfac_cli.report.remarks import Message, Skipped, troubled
+from kfac_cli.report.result import Result
 from kfac_cli.runtime.progress import track
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.sources.opening import FilePath, Source, Sources

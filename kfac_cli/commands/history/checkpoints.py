@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kfac_cli.errors import InvalidParameterError, KfacError
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.store import Address
-from kfac_cli.report.result import Message, Remark, Skipped
+from kfac_cli.report.remarks import Message, Remark, Skipped
 from kfac_cli.sources.formats.address import STDIN, resolve
 from kfac_cli.sources.formats.binary.files import reading
 from kfac_cli.sources.formats.foreign import ARRAY_EXTENSIONS

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
+from kfac_cli.commands.gates import require_known_rules
 from kfac_cli.commands.history.checkpoints import Candidate, candidates, step_of
 from kfac_cli.commands.history.judge import judge
 from kfac_cli.commands.history.mixing import mixed
+from kfac_cli.commands.history.options import HistoryOptions
 from kfac_cli.commands.history.reading import read_checkpoint
 from kfac_cli.commands.history.report import report
 from kfac_cli.commands.history.run import Run
@@ -18,12 +20,13 @@ from kfac_cli.errors import (
     SourceError,
     WorkerError,
 )
-from kfac_cli.options.config import Config, checked_settings, load_config
-from kfac_cli.options.keywords import checked_keywords
+from kfac_cli.options.config import Config
 from kfac_cli.output.page import page_file
-from kfac_cli.report.result import History, Message, Recognised, Remark, Skipped
+from kfac_cli.report.remarks import Message, Recognised, Remark, Skipped
+from kfac_cli.report.result import Result
+from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Job, Workers
-from kfac_cli.sources.opening import FilePath, Names, Source, Sources, spread
+from kfac_cli.sources.opening import Names, Source, Sources, spread
 from kfac_cli.sources.selection import Selection
 from kfac_cli.spelling import option
 from kfac_cli.text import some
@@ -31,33 +34,19 @@ from kfac_cli.text import some
 APART = "Give one run's checkpoints, by a glob or in a folder of their own."
 
 
-@checked_keywords
 def history(
-    *sources: Source,
-    layers: bool = False,
-    strict: bool | None = None,
-    ignore: Sequence[str] = (),
-    config: FilePath | Config | None = None,
-    names: Names = None,
-    html: FilePath | None = None,
-    force: bool = False,
-    select: Sequence[str] = (),
-    exclude: Sequence[str] = (),
-    raw: bool = False,
-    precision: str | None = None,
-    jobs: int | None = None,
-    scheduler: str | None = None,
-) -> History:
+    sources: Sequence[Source], options: HistoryOptions, config: Config, runtime: Runtime
+) -> Result:
     """The first bad and the last good of a run's checkpoints, and the likeliest cause."""
-    config = load_config(config)._replace(
-        flags=checked_settings(None, None, None, None, precision, ignore=ignore)
-    )
+    config = config.under(options)
+    options = config.fill(options)
+    require_known_rules(config)
     selection = Selection(
-        *config.selection(select, exclude, raw), config.settings([]).precision, config
+        options.select, options.exclude, options.raw, config.settings().precision, config
     )
-    workers = Workers(config.choose("jobs", jobs), config.choose("scheduler", scheduler))
-    names = config.choose("names", names)
-    page = page_file(html, force, [*spread(sources), config.path, names])
+    workers = Workers(options.jobs, options.scheduler, runtime)
+    names, html, layers = options.names, options.html, options.layers
+    page = page_file(html, options.force, [*spread(sources), config.path, names])
     # Read once, and here: a worker need not see the file.
     given = Sources(names=names).reading.names
     run, remarks = _read(sources, selection, given, workers)
@@ -78,7 +67,7 @@ def history(
         remarks,
         config,
         layers,
-        bool(config.choose("strict", strict)),
+        bool(options.strict),
         html is not None,
     )
     return page.save(result) if page else result

@@ -15,7 +15,7 @@ from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.store import Address
 from kfac_cli.numerics.fingerprint import Fingerprint, fingerprint
 from kfac_cli.numerics.precision import EPS, coarsest, float_type
-from kfac_cli.report.result import Message, Remark
+from kfac_cli.report.remarks import Message, Remark
 from kfac_cli.sources.opening import Names, Sources, described
 from kfac_cli.sources.selection import Selection, names_of, selectable
 from kfac_cli.sources.skipped import left_out

@@ -9,7 +9,9 @@ from kfac_cli.commands.history.run import Run, Track
 from kfac_cli.commands.history.signs import Sign
 from kfac_cli.options.config import Config
 from kfac_cli.report.chart import Chart, Lane
-from kfac_cli.report.result import Column, Finding, History, Message, Remark, Row
+from kfac_cli.report.content import Column, Finding, Row, RunVerdict
+from kfac_cli.report.remarks import Message, Remark
+from kfac_cli.report.result import Result
 from kfac_cli.spelling import option
 from kfac_cli.text import count
 
@@ -38,7 +40,7 @@ def report(
     layers: bool,
     strict: bool,
     drawn: bool,
-) -> History:
+) -> Result:
     def ignored(sign: Sign) -> bool:
         if sign.track is None:
             return sign.rule in config.settings([]).ignore
@@ -56,7 +58,7 @@ def report(
             marks[None, at].append(sign)
     tracks = [track for track in run.tracks.values() if track.listed]
     rows = [_row(run, at, marks[None, at]) for at in range(len(checkpoints))]
-    result = History(
+    result = Result(
         "history",
         LAYER_COLUMNS if layers else COLUMNS,
         {
@@ -69,14 +71,15 @@ def report(
         [*remarks, *_unjudged(run, tracks)],
         findings=[_finding(run, sign, layers) for sign in signs],
         verdicts=True,
-        judged=len(tracks),
         files={x.source: x.source for x in checkpoints},
         strict=strict,
         gate_failed=bool(errors or (strict and signs)),
         chart=_chart(run, judgement, marks) if drawn else None,
-        first_bad=checkpoints[errors[0].at].step if errors else None,
-        last_good=last_good.step if last_good else None,
-        last_good_source=last_good.source if last_good else None,
+        run=RunVerdict(
+            checkpoints[errors[0].at].step if errors else None,
+            last_good.step if last_good else None,
+            last_good.source if last_good else None,
+        ),
     )
     kept = (
         f"step {last_good.step} ({last_good.source})"

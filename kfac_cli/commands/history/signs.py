@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from kfac_cli.commands.history.run import Point, Track
-from kfac_cli.report.result import Severity
+from kfac_cli.report.content import Severity
 
 
 class Sign(NamedTuple):

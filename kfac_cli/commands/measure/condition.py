@@ -6,12 +6,15 @@ from dataclasses import replace
 from kfac_cli.choices import Curvature, DampingMode, optional
 from kfac_cli.measuring.curvature import require_compatible, require_layers
 from kfac_cli.measuring.jobs import layer_heading, measure_layers, measuring, run_each, subjects
+from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.model.layer import Entry
 from kfac_cli.numerics.precision import coarsest
 from kfac_cli.numerics.spectra.measurements import Conditioning, Measurements, Status
-from kfac_cli.numerics.spectra.relative import as_parameters, either, worded
+from kfac_cli.options.damping import as_parameters, damping_from, worded
 from kfac_cli.options.keywords import checked_keywords
-from kfac_cli.report.result import Column, Finding, Message, Result, Row
+from kfac_cli.report.content import Column, Finding, Row
+from kfac_cli.report.remarks import Message
+from kfac_cli.report.result import Result
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.sources.opening import FilePath, Names, Source, Sources
 from kfac_cli.sources.selection import Selection
@@ -51,16 +54,19 @@ def condition(
 ) -> Result:
     """The condition number of each factor M + damping I, or with `layers` of each G (x) A."""
     mode, workers = optional(DampingMode, "damping_mode", damping_mode), Workers(jobs, scheduler)
-    kind, damping = optional(Curvature, "curvature", curvature), either(damping, relative_damping)
+    kind, amount = (
+        optional(Curvature, "curvature", curvature),
+        damping_from(damping, relative_damping),
+    )
     require_compatible(kind, mode)
     require_layers(kind, mode, layers)
-    selection, shift, rows = Selection(select, exclude, raw, precision), damping or 0.0, []
-    parameters: Row = {**as_parameters(damping), "max_condition": max_condition, "layers": layers}
+    selection, shift, rows = Selection(select, exclude, raw, precision), amount or NO_DAMPING, []
+    parameters: Row = {**as_parameters(amount), "max_condition": max_condition, "layers": layers}
     parameters["precision"] = precision
     with Sources(raw, config, names) as opened:
         snapshots, remarks = opened.many(sources)
-        todo = subjects(snapshots, selection, layers, kind, mode, damping)
-        measured, errors = measure_layers(todo.found, damping, mode, workers, precision=precision)
+        todo = subjects(snapshots, selection, layers, kind, mode, amount)
+        measured, errors = measure_layers(todo.found, amount, mode, workers, precision=precision)
         each, more = run_each(todo.jobs(shift, precision), workers)
         remarks += todo.remarks + more
         for pair, layer, used in measured:
@@ -81,7 +87,7 @@ def condition(
             ]
             remarks += more
     if layers:
-        stated, heading = layer_heading(todo, damping, mode)
+        stated, heading = layer_heading(todo, amount, mode)
         parameters |= stated
         heading.insert(
             0,
@@ -89,7 +95,7 @@ def condition(
             f"{'G (x) A' if measured or not each else 'the layer'}",
         )
     else:
-        matrix = f"M + {worded(damping)} I" if damping else "M"
+        matrix = f"M + {worded(amount)} I" if amount else "M"
         heading = [f"condition = largest / smallest singular value of {matrix}"]
         if skew := [entry.name for entry, x in each.items() if x.singular_values is not None]:
             note = f"not symmetric, so judged by singular values: {some(skew, 3)}."
@@ -101,10 +107,10 @@ def condition(
 
 
 def _row_of_one(
-    entry: Entry, name: str, layer: str | None, measured: Measurements, damping: float
+    entry: Entry, name: str, layer: str | None, measured: Measurements, damping: Damping
 ) -> Row:
     profile = measured.profile
-    return _row(entry.source, name, layer, profile.size, profile.dtype, measured.damped(damping))
+    return _row(entry.source, name, layer, profile.size, profile.dtype, measured.under(damping))
 
 
 def _row(

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from functools import partial
 
+from kfac_cli.commands.measure.options import InspectOptions
 from kfac_cli.measuring.jobs import run_each
 from kfac_cli.numerics.survey import survey
-from kfac_cli.options.keywords import checked_keywords
-from kfac_cli.report.result import Column, Message, Result, troubled
+from kfac_cli.report.content import Column
+from kfac_cli.report.remarks import Message, troubled
+from kfac_cli.report.result import Result
+from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Job, Workers
-from kfac_cli.sources.opening import FilePath, Source, Sources, passed_over
+from kfac_cli.sources.opening import Source, Sources, passed_over
 from kfac_cli.sources.selection import Selection, names_of
 from kfac_cli.sources.skipped import left_out
 from kfac_cli.text import natural
@@ -28,18 +31,11 @@ COLUMNS = (
 )
 
 
-@checked_keywords
-def inspect(
-    *sources: Source,
-    select: Sequence[str] = (),
-    exclude: Sequence[str] = (),
-    raw: bool = False,
-    precision: str | None = None,
-    config: FilePath | None = None,
-) -> Result:
-    """Every array's shape, type and norms."""
-    selection, jobs = Selection(select, exclude, raw, precision), {}
-    with Sources(raw, config) as opened:
+def inspect(sources: Sequence[Source], options: InspectOptions, runtime: Runtime) -> Result:
+    """Return a row with the shape, type and norms of every selected array."""
+    selection = Selection(options.select, options.exclude)
+    jobs = {}
+    with Sources(options.raw, options.config) as opened:
         snapshots, remarks = opened.many(sources)
         listed = [names_of(problem) for s in snapshots for problem in s.problems]
         for s in snapshots:
@@ -57,7 +53,7 @@ def inspect(
         )
         if not jobs and not troubled(remarks):
             raise selection.nothing_matched(snapshots, "array of numbers")
-        surveys, errors = run_each(jobs, Workers(), "Reading", reading=True)
+        surveys, errors = run_each(jobs, Workers(runtime=runtime), "Reading", reading=True)
     rows = [
         {"source": e.source, "name": e.name, "shape": e.array.shape, "dtype": e.array.dtype}
         | vars(facts)
@@ -65,4 +61,6 @@ def inspect(
         for e, facts in surveys.items()
     ]
     heading = ["norm = ||M||_F, asymmetry = ||M - M^T||_F / ||M||_F"]
-    return Result("inspect", COLUMNS, {"raw": raw}, rows, remarks + errors, heading).delivered()
+    return Result(
+        "inspect", COLUMNS, {"raw": options.raw}, rows, remarks + errors, heading
+    ).delivered()

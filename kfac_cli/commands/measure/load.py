@@ -10,7 +10,7 @@ from kfac_cli.model.arrays import Array, InMemory
 from kfac_cli.numerics.spectra.profile import WEIGHT_ASYMMETRY
 from kfac_cli.numerics.survey import survey
 from kfac_cli.options.keywords import checked_keywords
-from kfac_cli.report.result import Message
+from kfac_cli.report.remarks import Message
 from kfac_cli.sources.opening import FilePath, Source, Sources
 from kfac_cli.sources.selection import Selection, require_factors
 

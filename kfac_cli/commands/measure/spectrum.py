@@ -15,15 +15,18 @@ from kfac_cli.errors import InvalidParameterError
 from kfac_cli.measuring.curvature import require_compatible, require_layers
 from kfac_cli.measuring.jobs import Subjects, layer_heading, measure_layers, run_each, subjects
 from kfac_cli.model.arrays import Floats
+from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.numerics.precision import narrow, result_type
 from kfac_cli.numerics.spectra import summary as core
 from kfac_cli.numerics.spectra.measurements import Measurements, Status
-from kfac_cli.numerics.spectra.relative import as_parameters, either
+from kfac_cli.options.damping import as_parameters, damping_from
 from kfac_cli.options.keywords import checked_keywords
 from kfac_cli.output import atomic, picture
 from kfac_cli.output.destination import require_not_input, require_writable, writing
 from kfac_cli.output.writer import Output, Writer
-from kfac_cli.report.result import Column, Histogram, Message, Remark, Result, Row, troubled
+from kfac_cli.report.content import Column, Histogram, Row
+from kfac_cli.report.remarks import Message, Remark, troubled
+from kfac_cli.report.result import Result
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.sources.opening import FilePath, Names, Source, Sources, spread
 from kfac_cli.sources.selection import Found, Selection
@@ -79,10 +82,13 @@ def spectrum(
 ) -> Result:
     """The rank, log-determinant and so on, from all the eigenvalues of each factor or layer."""
     mode, workers = optional(DampingMode, "damping_mode", damping_mode), Workers(jobs, scheduler)
-    kind, damping = optional(Curvature, "curvature", curvature), either(damping, relative_damping)
+    kind, amount = (
+        optional(Curvature, "curvature", curvature),
+        damping_from(damping, relative_damping),
+    )
     require_compatible(kind, mode)
     require_layers(kind, mode, layers)
-    parameters: Row = {**as_parameters(damping), "layers": layers, "precision": precision}
+    parameters: Row = {**as_parameters(amount), "layers": layers, "precision": precision}
     heading = [
         f"eigenvalues of {'each layer' if layers else 'M'}; rank counts those beyond rounding"
     ]
@@ -93,7 +99,7 @@ def spectrum(
     with Sources(raw, config, names) as opened:
         snapshots, remarks = opened.many(sources)
         selection = Selection(select, exclude, raw, precision)
-        todo = subjects(snapshots, selection, layers, kind, mode, damping)
+        todo = subjects(snapshots, selection, layers, kind, mode, amount)
         keys = [(pair.a.entry.source, pair.name) for pair in todo.found.layers]
         keys += [(entry.source, name) for entry, (name, _) in todo.singles.items()]
         # Sources that use the same name are told apart by their place on the command line.
@@ -106,18 +112,18 @@ def spectrum(
         )
         if writer:
             writer.require_inputs_kept()
-        rows, spectra, errors = _of_layers(todo.found, damping, mode, precision, workers)
-        more = _of_singles(todo, damping, precision, workers)
+        rows, spectra, errors = _of_layers(todo.found, amount, mode, precision, workers)
+        more = _of_singles(todo, amount, precision, workers)
     rows, spectra, errors = rows | more[0], spectra | more[1], todo.remarks + errors + more[2]
     if layers:
-        stated, lines = layer_heading(todo, damping, mode)
+        stated, lines = layer_heading(todo, amount, mode)
         parameters, heading = parameters | stated, heading + lines
     remarks += [*errors, *_remarks(rows)]
     curves = [x.curve._replace(name=saved_as[key]) for key, x in spectra.items()]
     lacking = some(name for key, name in saved_as.items() if key not in spectra)
     if plot is not None and spectra:
         with writing(plot), atomic.replacing(os.path.realpath(plot)) as stream:
-            picture.draw(stream, plot, curves, as_parameters(damping)["damping"])
+            picture.draw(stream, plot, curves, as_parameters(amount)["damping"])
         remarks.append(Message("note", f"wrote {plot}."))
     if writer and lacking:
         why = (
@@ -140,7 +146,7 @@ def spectrum(
 
 def _of_layers(
     found: Found,
-    damping: float | None,
+    damping: Damping | None,
     mode: DampingMode | None,
     precision: str | None,
     workers: Workers,
@@ -152,7 +158,10 @@ def _of_layers(
     for pair, layer, used in measured:
         key, (a, g) = (pair.a.entry.source, pair.name), (side.eigenvalues for side in layer)
         size = layer.a.profile.size * layer.g.profile.size
-        row: Row = {"size": size, "status": layer.damped(layer.shifts(damping or 0.0, used)).status}
+        row: Row = {
+            "size": size,
+            "status": layer.damped(layer.shifts(damping or NO_DAMPING, used)).status,
+        }
         row["layer"] = pair.a.block.model_name
         rows[key] = row | core.summarise_layer(layer, damping, used)._asdict()
         if a is not None and g is not None:
@@ -168,16 +177,20 @@ def _of_layers(
 
 
 def _of_singles(
-    todo: Subjects, damping: float | None, precision: str | None, workers: Workers
+    todo: Subjects, damping: Damping | None, precision: str | None, workers: Workers
 ) -> Spectra:
     (each, errors), rows, spectra = (
-        run_each(todo.jobs(0, precision, complete=True), workers),
+        run_each(todo.jobs(NO_DAMPING, precision, complete=True), workers),
         {},
         {},
     )
     for entry, x in each.items():
         name, layer = todo.singles[entry]
-        row = {"size": x.profile.size, "status": x.damped(damping or 0.0).status, "layer": layer}
+        row = {
+            "size": x.profile.size,
+            "status": x.under(damping or NO_DAMPING).status,
+            "layer": layer,
+        }
         rows[entry.source, name] = row | core.summarise(x, damping)._asdict()
         if x.eigenvalues is not None:
             shown = core.resolved(x, core.SKETCH**2)

@@ -6,7 +6,8 @@ from kfac_cli.commands.reference.samples import describe_input, require_samples
 from kfac_cli.errors import require_range
 from kfac_cli.numerics.precision import narrow
 from kfac_cli.output.writer import Output, Writer
-from kfac_cli.report.result import Column, Result
+from kfac_cli.report.content import Column
+from kfac_cli.report.result import Result
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.samples.batch import channel_samples
 from kfac_cli.samples.moments import moment_tasks

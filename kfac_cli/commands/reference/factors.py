@@ -10,7 +10,9 @@ from kfac_cli.model.arrays import Array
 from kfac_cli.model.recording import Module
 from kfac_cli.numerics.precision import narrow
 from kfac_cli.output.writer import Output, Writer, small_values
-from kfac_cli.report.result import Column, Message, Result, Row
+from kfac_cli.report.content import Column, Row
+from kfac_cli.report.remarks import Message
+from kfac_cli.report.result import Result
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.samples.embedding import Lookups
 from kfac_cli.samples.factors import CORRECTED, Method, require_grad_scale

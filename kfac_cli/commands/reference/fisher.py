@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from kfac_cli.commands.reference.recordings import open_recording
 from kfac_cli.commands.reference.samples import LayerOptions, on_padding, on_rows, open_layer
-from kfac_cli.report.result import Column, Message, Remark, Result, Row
+from kfac_cli.report.content import Column, Row
+from kfac_cli.report.remarks import Message, Remark
+from kfac_cli.report.result import Result
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.samples.fisher import Errors, fisher_errors
 from kfac_cli.samples.statistics import LayerSamples

@@ -20,7 +20,7 @@ from kfac_cli.globs import Names, unmatched
 from kfac_cli.model.layer import Entry
 from kfac_cli.model.recording import ARRAYS, REASONS, SKIPPED, VERSION, VERSION_KEY, Module
 from kfac_cli.model.snapshot import Problem, Snapshot, readable
-from kfac_cli.report.result import Message, Remark, Skipped
+from kfac_cli.report.remarks import Message, Remark, Skipped
 from kfac_cli.runtime.progress import track
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.samples.recorded import audit, samples_of

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from kfac_cli.errors import DimensionMismatchError, InvalidParameterError
 from kfac_cli.model.arrays import LazyArray
 from kfac_cli.model.snapshot import Snapshot
-from kfac_cli.report.result import Message, Remark
+from kfac_cli.report.remarks import Message, Remark
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.samples.batch import pair_up
 from kfac_cli.samples.geometry import Convolution

@@ -7,7 +7,8 @@ from kfac_cli.commands.reference.samples import LayerOptions, on_padding, open_l
 from kfac_cli.numerics.precision import narrow
 from kfac_cli.numerics.survey import frobenius
 from kfac_cli.output.writer import Output, Writer
-from kfac_cli.report.result import Column, Result
+from kfac_cli.report.content import Column
+from kfac_cli.report.result import Result
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.samples.statistics import arrange
 from kfac_cli.sources.opening import Sources

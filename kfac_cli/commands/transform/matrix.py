@@ -13,7 +13,9 @@ from kfac_cli.numerics import algebra
 from kfac_cli.numerics.precision import coarsest, narrow
 from kfac_cli.numerics.survey import frobenius
 from kfac_cli.output.writer import Output, Writer, small_values, widening
-from kfac_cli.report.result import Column, Result, Skipped
+from kfac_cli.report.content import Column
+from kfac_cli.report.remarks import Skipped
+from kfac_cli.report.result import Result
 from kfac_cli.sources.opening import Sources, described, passed_over
 from kfac_cli.sources.pairing import match_names
 from kfac_cli.sources.selection import Selection

@@ -11,14 +11,16 @@ from kfac_cli.measuring.curvature import (
 )
 from kfac_cli.measuring.jobs import stated_modes
 from kfac_cli.model.arrays import LazyArray
+from kfac_cli.model.damping import Damping
 from kfac_cli.model.layer import Axis, Layer
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.numerics.precision import narrow
 from kfac_cli.numerics.spectra import preconditioning
-from kfac_cli.numerics.spectra.relative import as_parameters, worded
 from kfac_cli.numerics.survey import frobenius
+from kfac_cli.options.damping import as_parameters, worded
 from kfac_cli.output.writer import Output, Writer
-from kfac_cli.report.result import Column, Result, Row
+from kfac_cli.report.content import Column, Row
+from kfac_cli.report.result import Result
 from kfac_cli.sources.opening import Sources, described
 from kfac_cli.sources.selection import Selection, only_layer
 from kfac_cli.spelling import option
@@ -35,7 +37,7 @@ COLUMNS = (
 
 def precondition(
     texts: list[str],
-    damping: float,
+    damping: Damping,
     mode: DampingMode | None,
     curvature: Curvature | None,
     transpose: bool,
@@ -106,7 +108,7 @@ def _given(of_a: Snapshot, of_g: Snapshot) -> Layer:
     return Layer(of_a.source, (Axis(of_a.single(), "A"), Axis(of_g.single(), "G")), library)
 
 
-def _operands(layer: Layer, curvature: Curvature, damping: float) -> list[LazyArray]:
+def _operands(layer: Layer, curvature: Curvature, damping: Damping) -> list[LazyArray]:
     held = {str(part.side): part.covariance for part in layer.axes}
     if curvature is Curvature.EKFAC:
         held = {f"Q{x.side}": x.eigenvectors or x.diagonal for x in layer.axes}

@@ -8,20 +8,23 @@ import numpy as np
 
 from kfac_cli.choices import DampingMode
 from kfac_cli.commands.transform.rewrite import Rewrite
-from kfac_cli.errors import InvalidParameterError, require_range
+from kfac_cli.errors import InvalidParameterError
 from kfac_cli.limits import require_matrix
 from kfac_cli.measuring.curvature import on_relative
 from kfac_cli.model.arrays import Array, is_square
+from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.model.layer import Entry
 from kfac_cli.model.snapshot import Text
 from kfac_cli.numerics.algebra import require_shape
 from kfac_cli.numerics.spectra.damping import split
 from kfac_cli.numerics.spectra.profile import WEIGHT_ASYMMETRY
 from kfac_cli.numerics.spectra.regularization import Bounds, regularize
-from kfac_cli.numerics.spectra.relative import Relative, absolute, as_option, as_parameters, worded
 from kfac_cli.numerics.survey import survey
+from kfac_cli.options.damping import as_option, as_parameters, worded
 from kfac_cli.output.writer import Output, small_values, widening
-from kfac_cli.report.result import Column, Message, Remark, Result, Row, Skipped, troubled
+from kfac_cli.report.content import Column, Row
+from kfac_cli.report.remarks import Message, Remark, Skipped, troubled
+from kfac_cli.report.result import Result
 from kfac_cli.runtime.progress import track
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.sources.opening import Sources, described
@@ -42,7 +45,7 @@ COLUMNS = (
 def regularize_source(
     text: str,
     bounds: Bounds,
-    damping: float | None,
+    damping: Damping | None,
     mode: DampingMode | None,
     selection: Selection,
     output: Output,
@@ -51,7 +54,6 @@ def regularize_source(
         options = some(map(option, [*bounds._fields, "damping"]))
         raise InvalidParameterError(f"there is nothing to do. Give at least one of {options}.")
     bounds.validate()
-    require_range("damping", damping, 0)
     parameters = bounds._asdict() | as_parameters(damping)
     with Sources(selection.raw, selection.config) as opened:
         snapshot = opened.one(text)
@@ -109,7 +111,8 @@ def regularize_source(
         why = "now out of date, since their factors changed. Have the library derive them anew."
         remarks.append(Message("warning", f"{some(stale)}: {why}"))
     if run.unfit:
-        why = f"still not positive definite. Raise {as_option(damping or 0.0, with_value=False)}."
+        given = as_option(damping or NO_DAMPING, with_value=False)
+        why = f"still not positive definite. Raise {given}."
         remarks.append(Message("warning", f"{some(run.unfit)}: {why}"))
     remarks += widening((selection.precision or a.dtype, output.result_type([a])) for a in arrays)
     return replace(result, rows=run.rows, values=run.shown, remarks=[*result.remarks, *remarks])
@@ -132,7 +135,7 @@ def _on_mode(found: Found, mode: DampingMode | None) -> list[Remark]:
     return found.warn_of_halves(lambda _: mode is DampingMode.PI)
 
 
-def _shifts(found: Found, damping: float | None, mode: DampingMode | None) -> dict[Factor, float]:
+def _shifts(found: Found, damping: Damping | None, mode: DampingMode | None) -> dict[Factor, float]:
     """What is added to each factor's diagonal."""
 
     def mean(factor: Factor) -> float:
@@ -140,15 +143,15 @@ def _shifts(found: Found, damping: float | None, mode: DampingMode | None) -> di
         trace = float(array.load().sum()) if array.ndim == 1 else survey(array).trace
         return (trace or 0.0) / array.shape[0]
 
-    relative = isinstance(damping, Relative)
-    shifts = {f: absolute(damping or 0.0, mean(f) if relative else 0.0) for f in found.factors}
+    damping = damping or NO_DAMPING
+    shifts = {f: damping.shift(mean(f) if damping.relative else 0.0) for f in found.factors}
     if damping and mode is DampingMode.PI:
         for _, a, g in found.layers:
             shifts[a], shifts[g], _ = split(damping, mode, mean(a), mean(g))
     return shifts
 
 
-def _steps(bounds: Bounds, damping: float | None, mode: DampingMode | None) -> str:
+def _steps(bounds: Bounds, damping: Damping | None, mode: DampingMode | None) -> str:
     steps = ["symmetrise"] + (
         [] if damping is None else [f"add damping {worded(damping)} in {mode} mode"]
     )

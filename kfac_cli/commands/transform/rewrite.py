@@ -8,7 +8,8 @@ from kfac_cli.model.arrays import Array
 from kfac_cli.model.layer import Entry
 from kfac_cli.model.snapshot import Snapshot, Text
 from kfac_cli.output.writer import Output, Writer
-from kfac_cli.report.result import Message, Result
+from kfac_cli.report.remarks import Message
+from kfac_cli.report.result import Result
 from kfac_cli.sources.formats.address import STDIN
 from kfac_cli.sources.selection import Selection
 from kfac_cli.spelling import option

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from kfac_cli.choices import DampingMode
 from kfac_cli.errors import InvalidParameterError
+from kfac_cli.model.damping import Damping
 from kfac_cli.numerics.precision import EPS, HALF, RESOLUTION
 from kfac_cli.numerics.spectra.measurements import Conditioning, Measurements, Status
-from kfac_cli.numerics.spectra.relative import Relative, absolute
 from kfac_cli.spelling import option
 
 FORMULAS = {
@@ -34,23 +34,23 @@ def balance(mean_a: float, mean_g: float) -> float:
 
 
 def split(
-    damping: float, mode: DampingMode, mean_a: float, mean_g: float, least: float = 0.0
+    damping: Damping, mode: DampingMode, mean_a: float, mean_g: float, least: float = 0.0
 ) -> Shifts:
     """`least` is a floor on each shift under pi."""
     if mode is DampingMode.FACTOR:
-        return Shifts(absolute(damping, mean_a), absolute(damping, mean_g))
+        return Shifts(damping.shift(mean_a), damping.shift(mean_g))
     if mode is DampingMode.EXACT:
         return Shifts(product=_on_product(damping, mean_a, mean_g))
-    root = math.sqrt(damping)
-    if isinstance(damping, Relative):
+    root = math.sqrt(damping.amount)
+    if damping.relative:
         # Root by root, since the product of the two means may be out of float64's range.
         root *= math.sqrt(max(mean_a, 0.0)) * math.sqrt(max(mean_g, 0.0))
     pi = balance(mean_a, mean_g)
     return Shifts(max(least, pi * root), max(least, root / pi))
 
 
-def _on_product(damping: float, mean_a: float, mean_g: float) -> float:
-    shift = absolute(damping, mean_a * mean_g)
+def _on_product(damping: Damping, mean_a: float, mean_g: float) -> float:
+    shift = damping.shift(mean_a * mean_g)
     if damping and mean_a > 0 and mean_g > 0 and not 0 < shift < math.inf:
         raise InvalidParameterError(
             f"the mean eigenvalue of G (x) A, {mean_g:.3g} * {mean_a:.3g}, is out of float64's "
@@ -69,7 +69,7 @@ class KroneckerProduct(NamedTuple):
     def mean_eigenvalue(self) -> float:
         return self.a.profile.mean_eigenvalue * self.g.profile.mean_eigenvalue
 
-    def shifts(self, damping: float, mode: DampingMode, least: float = 0.0) -> Shifts:
+    def shifts(self, damping: Damping, mode: DampingMode, least: float = 0.0) -> Shifts:
         return split(
             damping, mode, self.a.profile.mean_eigenvalue, self.g.profile.mean_eigenvalue, least
         )
@@ -105,16 +105,19 @@ class KroneckerProduct(NamedTuple):
             self.a.profile.floor * _magnitude(self.g), self.g.profile.floor * _magnitude(self.a)
         )
 
-    def working_damping(self, mode: DampingMode) -> float:
-        """A round damping, near the least that makes the layer positive definite under `mode`."""
-        return _round_up(self._needed_damping(mode))
+    def working_damping(self, mode: DampingMode, relative: bool = False) -> Damping | None:
+        """Return a round damping, near the least that makes the layer positive definite.
 
-    def working_relative_damping(self, mode: DampingMode) -> Relative | None:
-        """As `working_damping`, as a share of the mean eigenvalue. None if no share will do."""
+        With `relative` it is a share of the mean eigenvalue, or None if no share will do.
+        """
+        if not relative:
+            return Damping(_round_up(self._needed_damping(mode)))
         if mode is not DampingMode.FACTOR:
             return _as_share(self._needed_damping(mode), self.mean_eigenvalue)
-        shares = [working_relative_damping(side) for side in self if not _is_ok(side)]
-        return None if None in shares else max(filter(None, shares), default=None)
+        shares = [working_damping(side, relative=True) for side in self if not _is_ok(side)]
+        if None in shares:
+            return None
+        return max(filter(None, shares), key=lambda share: share.amount, default=None)
 
     def _needed_damping(self, mode: DampingMode) -> float:
         if mode is DampingMode.EXACT:
@@ -130,18 +133,18 @@ class KroneckerProduct(NamedTuple):
         return root * root
 
 
-def working_damping(factor: Measurements) -> float:
-    """A round L, near the least that makes M + L I positive definite."""
-    return _round_up(_needed_shift(factor))
+def working_damping(factor: Measurements, relative: bool = False) -> Damping | None:
+    """Return a round damping, near the least that makes M + L I positive definite.
+
+    With `relative` it is a share of the mean eigenvalue, or None if no share will do.
+    """
+    if relative:
+        return _as_share(_needed_shift(factor), factor.profile.mean_eigenvalue)
+    return Damping(_round_up(_needed_shift(factor)))
 
 
-def working_relative_damping(factor: Measurements) -> Relative | None:
-    """As `working_damping`, as a share of the mean eigenvalue. None if no share will do."""
-    return _as_share(_needed_shift(factor), factor.profile.mean_eigenvalue)
-
-
-def _as_share(damping: float, mean: float) -> Relative | None:
-    return Relative(_round_up(damping / mean)) if mean > 0 else None
+def _as_share(shift: float, mean: float) -> Damping | None:
+    return Damping(_round_up(shift / mean), relative=True) if mean > 0 else None
 
 
 def _is_ok(factor: Measurements) -> bool:

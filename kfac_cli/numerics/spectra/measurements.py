@@ -9,6 +9,7 @@ import numpy as np
 from kfac_cli.errors import DimensionMismatchError
 from kfac_cli.limits import require_matrix
 from kfac_cli.model.arrays import Floats, LazyArray
+from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.numerics.precision import EPS, float_type
 from kfac_cli.numerics.solvers import dense
 from kfac_cli.numerics.spectra import features
@@ -19,7 +20,6 @@ from kfac_cli.numerics.spectra.profile import (
     load_matrix,
     symmetrize_in_place,
 )
-from kfac_cli.numerics.spectra.relative import absolute
 from kfac_cli.numerics.survey import BadValues, bad_values, frobenius
 from kfac_cli.spelling import option
 from kfac_cli.text import dims
@@ -88,9 +88,12 @@ class Measurements(NamedTuple):
             return max(profile.outliers.floor, profile.resolution)
         return profile.floor
 
+    def under(self, damping: Damping) -> Conditioning:
+        """Return the conditioning of M + L I, for the L that `damping` gives this matrix."""
+        return self.damped(damping.shift(self.profile.mean_eigenvalue))
+
     def damped(self, damping: float = 0.0) -> Conditioning:
         """The conditioning of M + damping * I."""
-        damping = absolute(damping, self.profile.mean_eigenvalue)
         profile, ends = self.profile, None
         if self.extremes:
             ends = self.extremes[0] + damping, self.extremes[1] + damping
@@ -116,7 +119,7 @@ class Measurements(NamedTuple):
 
 def measure(
     array: LazyArray,
-    damping: float = 0.0,
+    damping: Damping = NO_DAMPING,
     *,
     precision: str | None = None,
     complete: bool = False,
@@ -177,7 +180,7 @@ def _inertia(array: LazyArray, found: Measurements) -> features.Inertia | None:
 
 def _measure_matrix(
     array: LazyArray,
-    damping: float,
+    damping: Damping,
     precision: str | None,
     complete: bool,
     skip_weight: bool,
@@ -192,16 +195,16 @@ def _measure_matrix(
     matrix, profile = load_matrix(array, precision)
     if profile.bad.total or (skip_weight and profile.asymmetry > WEIGHT_ASYMMETRY):
         return Measurements(profile)
-    damping = absolute(damping, profile.mean_eigenvalue)
+    shift = damping.shift(profile.mean_eigenvalue)
     if not profile.symmetric:
         negative = _negative(matrix, profile, array.label)
-        add_to_diagonal(matrix, damping)
+        add_to_diagonal(matrix, shift)
         return Measurements(profile, None, None, dense.singular_values(matrix), negative)
     if complete:
         return Measurements.of(profile, dense.all_eigenvalues(matrix))
-    if bounds and (found := _bounded(matrix, profile, damping)):
+    if bounds and (found := _bounded(matrix, profile, shift)):
         return found
-    return measure_ends(matrix, profile, damping, bracket)
+    return measure_ends(matrix, profile, shift, bracket)
 
 
 def _bounded(matrix: Floats, profile: Profile, damping: float) -> Measurements | None:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from kfac_cli.choices import DampingMode
-from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, require_range
+from kfac_cli.errors import DimensionMismatchError, InvalidParameterError
 from kfac_cli.model.arrays import Floats, LazyArray, is_square
+from kfac_cli.model.damping import Damping
 from kfac_cli.model.views import Member
 from kfac_cli.numerics.algebra import load_finite, require_shape, swapped
 from kfac_cli.numerics.precision import SMALLEST_NORMAL
@@ -16,12 +17,11 @@ from kfac_cli.numerics.spectra.damping import (
     KroneckerProduct,
     Shifts,
     working_damping,
-    working_relative_damping,
 )
 from kfac_cli.numerics.spectra.measurements import Measurements, Status, measure_diagonal
 from kfac_cli.numerics.spectra.profile import load_matrix
-from kfac_cli.numerics.spectra.relative import Relative, absolute, as_option
 from kfac_cli.numerics.survey import require_finite
+from kfac_cli.options.damping import as_option
 from kfac_cli.spelling import option
 from kfac_cli.text import dims
 
@@ -37,7 +37,7 @@ def precondition(
     gradient: LazyArray,
     a: LazyArray,
     g: LazyArray,
-    damping: float,
+    damping: Damping,
     mode: DampingMode,
     precision: str | None = None,
     transpose: bool = False,
@@ -48,13 +48,12 @@ def precondition(
     A vector `a` is a diagonal. With `transpose`, the gradient's first two axes are [in, out].
     With A = Qa diag(a) Qa^T and G alike, every mode divides Qg^T grad Qa entry by entry.
     """
-    require_range("damping", damping, 0)
     groups = _require_fit(gradient, a, g, transpose)
     values = load_finite(gradient, copies=5)
     turned = swapped(values, groups) if transpose else values
     blocks = turned.reshape(groups, g.shape[-1], a.shape[-1])
     update, all_shifts = np.empty_like(blocks), []
-    unfit: list[tuple[float | None, str]] = []
+    unfit: list[tuple[Damping | None, str]] = []
     for k in range(groups):
         members = [Member(x, k) if x.ndim == 3 else x for x in (a, g)]
         (of_a, values_a, qa), (of_g, values_g, qg) = (_decompose(x, precision) for x in members)
@@ -63,14 +62,13 @@ def precondition(
         all_shifts.append(shifts)
         found = layer.damped(shifts)
         if not found.invertible or (found.status is not Status.OK and not damping):
-            relative = isinstance(damping, Relative)
-            advise = layer.working_relative_damping if relative else layer.working_damping
-            unfit.append((advise(mode), _blame(layer, shifts, members)))
+            works = layer.working_damping(mode, damping.relative)
+            unfit.append((works, _blame(layer, shifts, members)))
             continue
         scales, exponent = _products(values_g + shifts.g, values_a + shifts.a, shifts.product)
         update[k] = _divided(blocks[k], qa, qg, scales, exponent)
     if unfit:
-        works, cause = max(unfit, key=lambda x: math.inf if x[0] is None else x[0])
+        works, cause = max(unfit, key=lambda x: math.inf if x[0] is None else x[0].amount)
         raise _not_invertible(cause, damping, works, f" in {mode} mode")
     shaped = update.reshape(turned.shape)
     return Update(values, swapped(shaped, groups) if transpose else shaped, all_shifts)
@@ -82,7 +80,7 @@ def precondition_corrected(
     qa: LazyArray,
     qg: LazyArray,
     corrected: LazyArray,
-    damping: float,
+    damping: Damping,
     transpose: bool = False,
 ) -> Update:
     """EK-FAC's QG ((QG^T grad QA) / (lam + L)) QA^T, with lam `corrected` [out, in] or stacks.
@@ -94,12 +92,11 @@ def precondition_corrected(
     fits = corrected.shape[-2:] == shape[1:] and corrected.size == gradient.size
     require_shape(corrected, fits, f"{dims(shape[groups == 1 :])}, to fit its bases")
     values, left, right, scales = (load_finite(x, copies=5) for x in (gradient, qg, qa, corrected))
-    shift = absolute(damping, float(scales.mean()))
+    shift = damping.shift(float(scales.mean()))
     found = measure_diagonal(corrected)
     if not found.damped(shift).invertible:
-        advise = working_relative_damping if isinstance(damping, Relative) else working_damping
         cause = f"the smallest of {corrected.label} is {scales.min():.3g}"
-        raise _not_invertible(cause, damping, advise(found))
+        raise _not_invertible(cause, damping, working_damping(found, damping.relative))
     turned = swapped(values, groups) if transpose else values
     update = _divided(turned.reshape(shape), right if qa.ndim > 1 else None, left, scales + shift)
     update = update.reshape(turned.shape)
@@ -107,7 +104,7 @@ def precondition_corrected(
 
 
 def _not_invertible(
-    cause: str, damping: float, works: float | None, how: str = ""
+    cause: str, damping: Damping, works: Damping | None, how: str = ""
 ) -> InvalidParameterError:
     """`works` is a damping of the same kind that would do, if there is one."""
     state = f"at {as_option(damping)}" if damping else "with no damping"

@@ -9,9 +9,9 @@ import numpy as np
 from kfac_cli.choices import DampingMode
 from kfac_cli.limits import require_result
 from kfac_cli.model.arrays import BLOCK, Floats
+from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.numerics.spectra.damping import KroneckerProduct
 from kfac_cli.numerics.spectra.measurements import Measurements
-from kfac_cli.numerics.spectra.relative import Relative, absolute
 
 # Quantiles of each factor that stand in for it when a layer's spectrum is drawn.
 SKETCH = 256
@@ -28,27 +28,27 @@ class Summary(NamedTuple):
     logdet: float | None = None
 
 
-def summarise(factor: Measurements, damping: float | None) -> Summary:
+def summarise(factor: Measurements, damping: Damping | None) -> Summary:
     """`factor` must have all its eigenvalues. One that is not symmetric has only a rank."""
     values, floor = factor.eigenvalues, factor.profile.floor
     if values is None:
         if factor.singular_values is None:
             return Summary()
         return Summary(rank=factor.rank, noise_floor=floor)
-    damping = damping and absolute(damping, factor.profile.mean_eigenvalue)
-    definite = factor.damped(damping or 0.0).invertible
+    shift = damping.shift(factor.profile.mean_eigenvalue) if damping else 0.0
+    definite = factor.damped(shift).invertible
     return Summary(
         rank=factor.rank,
         effective_rank=factor.profile.trace / float(values[-1]) if values[-1] > 0 else None,
         negative=factor.inertia.negative if factor.inertia else None,
         noise_floor=floor,
-        below_damping=None if damping is None else float((values < damping).mean()),
-        logdet=float(np.log(values + (damping or 0.0)).sum()) if definite else None,
+        below_damping=None if damping is None else float((values < shift).mean()),
+        logdet=float(np.log(values + shift).sum()) if definite else None,
     )
 
 
 @np.errstate(all="ignore")
-def summarise_layer(layer: KroneckerProduct, damping: float | None, mode: DampingMode) -> Summary:
+def summarise_layer(layer: KroneckerProduct, damping: Damping | None, mode: DampingMode) -> Summary:
     """A product of two eigenvalues counts towards `rank` or `negative` when both are resolved.
 
     So a layer has no one noise floor.
@@ -60,7 +60,7 @@ def summarise_layer(layer: KroneckerProduct, damping: float | None, mode: Dampin
     (rank_a, negative_a), (rank_g, negative_g) = (
         (side.rank or 0, side.negative or 0) for side in (of_a, of_g)
     )
-    shifts = layer.shifts(damping or 0.0, mode)
+    shifts = layer.shifts(damping or NO_DAMPING, mode)
     logdet = below = effective = None
     if layer.damped(shifts).invertible:
         if shifts.product:
@@ -70,12 +70,10 @@ def summarise_layer(layer: KroneckerProduct, damping: float | None, mode: Dampin
                 len(g) * np.log(a + shifts.a).sum() + len(a) * np.log(g + shifts.g).sum()
             )
     if damping is not None:
-        level = (
-            shifts.a * shifts.g
-            if mode is DampingMode.FACTOR and isinstance(damping, Relative)
-            else damping
-        )
-        below = share_below(a, g, absolute(level, layer.mean_eigenvalue))
+        level = damping.shift(layer.mean_eigenvalue)
+        if mode is DampingMode.FACTOR and damping.relative:
+            level = shifts.a * shifts.g
+        below = share_below(a, g, level)
     if of_a.effective_rank is not None and of_g.effective_rank is not None:
         effective = of_a.effective_rank * of_g.effective_rank
     return Summary(

@@ -5,15 +5,15 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from kfac_cli.report.content import Report
 from kfac_cli.report.data import skipped_lines
-from kfac_cli.report.result import History, Result
 from kfac_cli.text import plain
 
 # Findings past this many are folded away, so that the map stays near the top.
 OPEN = 5
 
 
-def page(result: Result) -> str:
+def page(report: Report) -> str:
     def text(name: str) -> str:
         return files(__name__).joinpath(name).read_text(encoding="utf-8")
 
@@ -21,23 +21,23 @@ def page(result: Result) -> str:
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["plain"] = plain
-    story, chart = isinstance(result, History), result.chart
+    story, chart = report.run is not None, report.chart
     lines = (
-        [*result.heading, *result.summary] if story else [*result.summary[::-1], *result.heading]
+        [*report.heading, *report.summary] if story else [*report.summary[::-1], *report.heading]
     )
-    blamed = sorted((f for f in result.findings if f.name), key=lambda f: f.severity)
+    blamed = sorted((f for f in report.findings if f.name), key=lambda f: f.severity)
     data = chart and {
         "axis": chart.axis,
         "columns": chart.columns,
         "lanes": [x._asdict() for x in chart.lanes],
     }
     return environment.from_string(text("page.html")).render(
-        result=result,
+        report=report,
         lines=lines,
         open=OPEN,
         first=next((f.layer or f.name for f in blamed), ""),
-        notes=[*map(str, result.layouts), *result.said("warning"), *result.said("note")],
-        skipped=skipped_lines(result),
+        notes=[*map(str, report.layouts), *report.messages("warning"), *report.messages("note")],
+        skipped=skipped_lines(report),
         data=_short(data),
         style=text("page.css"),
         script=text("page.js"),

@@ -85,7 +85,7 @@ def test_an_unknown_configuration_gives_no_false_error():
     assert errors(state)
     state["param_groups"][0]["preconditioner_config"] = type("NewConfig", (), {})()
     assert not errors(state)
-    assert "only in part" in k.check(state).said("note")[0]
+    assert "only in part" in k.check(state).messages("note")[0]
 
 
 def test_a_transposed_lagging_basis(either_path):

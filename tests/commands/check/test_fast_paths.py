@@ -11,6 +11,7 @@ from kfac_cli import machine
 from kfac_cli.commands.check import factors as check_cases
 from kfac_cli.measuring import jobs as measuring
 from kfac_cli.model.arrays import InMemory
+from kfac_cli.model.damping import Damping
 from kfac_cli.numerics import fingerprint as fingerprints
 from kfac_cli.numerics import survey
 from kfac_cli.numerics.spectra.measurements import measure
@@ -62,7 +63,7 @@ def test_bounds_give_the_findings_of_the_eigenvalues(monkeypatch, mode, given):
 def test_bounds_hold_the_extremes():
     rng, bounded = np.random.default_rng(1), 0
     for _ in range(300):
-        found = measure(InMemory(matrix := factor(rng, 12)), 1e-4, bounds=True)
+        found = measure(InMemory(matrix := factor(rng, 12)), Damping(1e-4), bounds=True)
         if found.inner:
             low, *_, high = np.linalg.eigvalsh(np.float64(matrix) / 2 + np.float64(matrix).T / 2)
             assert found.extremes[0] <= low <= found.inner[0]

@@ -13,12 +13,13 @@ from kfac_cli.commands.check.subjects import (
     Rule,
     inverted,
 )
+from kfac_cli.model.damping import Damping
 from kfac_cli.numerics.precision import EPS, HALF, coarsest
-from kfac_cli.numerics.spectra.damping import working_damping, working_relative_damping
+from kfac_cli.numerics.spectra.damping import working_damping
 from kfac_cli.numerics.spectra.measurements import Status
 from kfac_cli.numerics.spectra.profile import Profile
-from kfac_cli.numerics.spectra.relative import Relative, absolute, as_option
 from kfac_cli.numerics.survey import ratio
+from kfac_cli.options.damping import as_option
 from kfac_cli.spelling import option
 from kfac_cli.text import count, some
 
@@ -48,7 +49,7 @@ def _precision(subject: MatrixCase | LayerCase) -> str:
     return coarsest(side.measured.profile.precision for side in subject.sides)
 
 
-def _swamped(subject: MatrixCase | LayerCase, damping: float) -> str:
+def _swamped(subject: MatrixCase | LayerCase, damping: Damping) -> str:
     """The share of each spectrum that lies under what `damping` adds to it."""
     layer = subject.within if isinstance(subject, FactorCase) else subject
     shares = {}
@@ -61,7 +62,7 @@ def _swamped(subject: MatrixCase | LayerCase, damping: float) -> str:
         ]
         shares = dict(zip(("A's", "G's"), zip(layer.sides, levels, strict=True), strict=True))
     elif isinstance(subject, MatrixCase):
-        shares = {"its": (subject, absolute(damping, subject.measured.profile.mean_eigenvalue))}
+        shares = {"its": (subject, damping.shift(subject.measured.profile.mean_eigenvalue))}
     told = [
         f"{(values < level).mean():.0%} of {name}"
         for name, (side, level) in shares.items()
@@ -111,13 +112,13 @@ class NotInvertible(Rule):
             return None
         if isinstance(subject, LayerCase):
             works = subject.product.working_damping(case.settings.mode)
-            share = subject.product.working_relative_damping(case.settings.mode)
+            share = subject.product.working_damping(case.settings.mode, relative=True)
             how = f" in {case.settings.mode} mode"
         else:
             works = working_damping(subject.measured)
-            share = working_relative_damping(subject.measured)
+            share = working_damping(subject.measured, relative=True)
             how = ""
-        relative = isinstance(case.settings.damping, Relative)
+        relative = case.settings.damping.relative
         advised = share if relative else works
         evidence = (
             f"at damping {subject.damping:g} the smallest eigenvalue is "
@@ -133,10 +134,10 @@ class NotInvertible(Rule):
             evidence,
             "The damping does not lift it to positive definite, so its inverse fails or explodes.",
             remedy,
-            damping=None if advised is None else works,
-            relative_damping=float(share) if relative and share else None,
+            damping=works.amount if advised and works else None,
+            relative_damping=share.amount if relative and share else None,
             rank=subject.rank,
-            gravity=math.inf if advised is None else advised,
+            gravity=math.inf if advised is None else advised.amount,
         )
 
     def _remedy(self, subject: MatrixCase | LayerCase) -> str:

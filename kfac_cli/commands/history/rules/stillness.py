@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from kfac_cli.commands.history.run import Motion, Point, Run, Track
 from kfac_cli.commands.history.signs import Sign, changed_settings, intervals
-from kfac_cli.report.result import Severity
+from kfac_cli.report.content import Severity
 
 Interval = tuple[Point, Point]
 

@@ -1,0 +1,71 @@
+"""The commands as Python functions. Each keyword is one of the command's long options."""
+
+import functools
+import inspect as introspection
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from kfac_cli.commands.check import command as check_command
+from kfac_cli.commands.check.options import CheckOptions
+from kfac_cli.commands.history import command as history_command
+from kfac_cli.commands.history.options import HistoryOptions
+from kfac_cli.commands.measure import inspect as inspect_command
+from kfac_cli.commands.measure.options import InspectOptions
+from kfac_cli.options.config_file import load_config
+from kfac_cli.options.declare import Options
+from kfac_cli.report.result import Result
+from kfac_cli.runtime.context import LIBRARY
+from kfac_cli.sources.opening import Source
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def takes(group: type[Options]) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Make a function's `**keywords` be the options of `group`, for `help` and for typos."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        signature = introspection.signature(function)
+        *positional, _ = signature.parameters.values()
+        keywords = [
+            introspection.Parameter(x.name, introspection.Parameter.KEYWORD_ONLY, default=x.default)
+            for x in group.declared()
+        ]
+        signature = signature.replace(parameters=[*positional, *keywords])
+
+        @functools.wraps(function)
+        def call(*arguments: P.args, **given: P.kwargs) -> T:
+            for name in given:
+                if name not in signature.parameters:
+                    raise TypeError(
+                        f"{function.__name__}() got an unexpected keyword argument {name!r}"
+                    )
+            return function(*arguments, **given)
+
+        call.__signature__ = signature  # type: ignore[attr-defined]
+        return call
+
+    return decorate
+
+
+@takes(CheckOptions)
+def check(*sources: Source, **keywords: Any) -> Result:
+    """Name the sick layers, the likely cause and the fix.
+
+    A keyword beats the file `config`, which beats what the dump itself records.
+    """
+    options = CheckOptions(**keywords)
+    return check_command.check(sources, options, load_config(options.config), LIBRARY)
+
+
+@takes(HistoryOptions)
+def history(*sources: Source, **keywords: Any) -> Result:
+    """Find the first bad and the last good of a run's checkpoints, and the likeliest cause."""
+    options = HistoryOptions(**keywords)
+    return history_command.history(sources, options, load_config(options.config), LIBRARY)
+
+
+@takes(InspectOptions)
+def inspect(*sources: Source, **keywords: Any) -> Result:
+    """List every array with its shape, type and norms."""
+    return inspect_command.inspect(sources, InspectOptions(**keywords), LIBRARY)
