@@ -8,7 +8,7 @@ from kfac_cli.model.damping import Damping
 from kfac_cli.model.layer import Entry, Layer
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.report.remarks import Message, Remark
-from kfac_cli.sources.selection import Found
+from kfac_cli.sources.factors import Found
 from kfac_cli.spelling import option
 from kfac_cli.text import natural, some
 
@@ -81,7 +81,7 @@ def corrected_layers(
     """`found` less the layers that go by corrected eigenvalues, and those by their array."""
     held = {e: b for e, b in found.derived.items() if e is b.corrected}
     chosen = {e: b for e, b in held.items() if is_corrected(b, curvature, mode)}
-    kronecker = [pair for pair in found.layers if pair.a.block.corrected not in chosen]
+    kronecker = [pair for pair in found.layers if pair.corrected not in chosen]
     remarks = list(unavailable(found, curvature))
     for entry, block in list(chosen.items()):
         if problem := scale_problem(block, damping):
@@ -104,7 +104,7 @@ def corrected_layers(
 def unavailable(found: Found, curvature: Curvature | None) -> Iterator[Remark]:
     """An error for the layers that lack what the `curvature` that was asked for is made of."""
     if curvature is Curvature.EKFAC:
-        names = [x.name for x in found.layers if x.a.block.corrected not in found.derived]
+        names = [x.name for x in found.layers if x.corrected not in found.derived]
         if not any(block.corrected for block in found.derived.values()):
             names = names or [factor.entry.name for factor in found.factors]
     else:

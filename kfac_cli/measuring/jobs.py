@@ -10,7 +10,7 @@ from kfac_cli.choices import Curvature, DampingMode
 from kfac_cli.errors import KfacError
 from kfac_cli.measuring.curvature import FORMULA, corrected_layers, on_relative, other_curvature
 from kfac_cli.model.damping import NO_DAMPING, Damping
-from kfac_cli.model.layer import Entry
+from kfac_cli.model.layer import Entry, Layer
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.numerics.spectra.damping import FORMULAS, KroneckerProduct
 from kfac_cli.numerics.spectra.measurements import Measurements, measure, measure_diagonal
@@ -20,7 +20,8 @@ from kfac_cli.options.damping import worded
 from kfac_cli.report.remarks import Message, Remark, Skipped
 from kfac_cli.runtime.progress import track
 from kfac_cli.runtime.workers import Job, Workers
-from kfac_cli.sources.selection import Found, Pair, Selection, require_factors
+from kfac_cli.sources.factors import Found, require_factors
+from kfac_cli.sources.selection import Selection
 from kfac_cli.sources.skipped import left_out
 from kfac_cli.spelling import option
 
@@ -93,7 +94,7 @@ def not_measured(
         Skipped(
             *f.entry.key,
             "its layer's corrected eigenvalues stand for it."
-            if f.block.corrected in used
+            if f.layer.corrected in used
             else "it has no partner.",
         )
         for f in found.factors
@@ -139,11 +140,11 @@ def subjects(
         found, chosen, said = corrected_layers(found, curvature, mode, damping)
         singles = {entry: (block.name, block.model_name) for entry, block in chosen.items()}
     else:
-        singles = {f.entry: (f.entry.name, f.block.model_name) for f in found.factors}
+        singles = {f.entry: (f.entry.name, f.layer.model_name) for f in found.factors}
         found = found._replace(layers=[])
-        blocks = [] if curvature else [factor.block for factor in found.factors]
+        blocks = [] if curvature else [factor.layer for factor in found.factors]
         said = other_curvature(blocks, option("layers", True))
-    used = {*singles, *(f.entry for pair in found.layers for f in (pair.a, pair.g))}
+    used = {*singles, *(entry for pair in found.layers for entry in (pair.a, pair.g))}
     remarks += said + not_measured(snapshots, selection, found, used)
     unpaired = [
         entry
@@ -154,7 +155,7 @@ def subjects(
 
 
 class MeasuredLayer(NamedTuple):
-    pair: Pair
+    pair: Layer
     layer: KroneckerProduct
     mode: DampingMode
 
@@ -167,23 +168,22 @@ def measure_layers(
     **options: Any,
 ) -> tuple[list[MeasuredLayer], list[Remark]]:
     jobs = {
-        f.entry: measuring(f.entry, own_damping(damping, mode or f.block.mode), **options)
+        entry: measuring(entry, own_damping(damping, mode or pair.mode), **options)
         for pair in found.layers
-        for f in (pair.a, pair.g)
+        for entry in (pair.a, pair.g)
     }
     measured, remarks = run_each(jobs, workers)
     for entry in [entry for entry, x in measured.items() if x.singular_values is not None]:
         asymmetry = measured.pop(entry).profile.asymmetry
         remarks += failed(entry, asymmetry_message(entry.array.label, asymmetry))
-    for _, *sides in found.layers:
-        if not all(f.entry in measured for f in sides):
-            remarks += [Skipped(*f.entry.key, "its partner could not be measured.") for f in sides]
+    for pair in found.layers:
+        if pair.a not in measured or pair.g not in measured:
+            why = "its partner could not be measured."
+            remarks += [Skipped(*entry.key, why) for entry in (pair.a, pair.g)]
     return [
-        MeasuredLayer(
-            p, KroneckerProduct(measured[p.a.entry], measured[p.g.entry]), mode or p.a.block.mode
-        )
+        MeasuredLayer(p, KroneckerProduct(measured[p.a], measured[p.g]), mode or p.mode)
         for p in found.layers
-        if p.a.entry in measured and p.g.entry in measured
+        if p.a in measured and p.g in measured
     ], remarks
 
 
@@ -209,7 +209,7 @@ def layer_heading(
     todo: Subjects, damping: Damping | None, mode: DampingMode | None
 ) -> tuple[dict[str, Any], list[str]]:
     """What a report on layers took for their eigenvalues: as parameters, and in words."""
-    modes, lines = stated_modes([mode or x.a.block.mode for x in todo.found.layers], damping)
+    modes, lines = stated_modes([mode or x.mode for x in todo.found.layers], damping)
     kinds = [Curvature.KFAC] * bool(todo.found.layers) + [Curvature.EKFAC] * bool(todo.singles)
     if todo.singles:
         lines.append(f"curvature ekfac: {FORMULA}, L = {worded(damping or NO_DAMPING)}")

@@ -1,9 +1,9 @@
-"""Curvature with a role for each array: a Layer for each layer, and a Axis for each of its axes."""
+"""The one model of a layer or a parameter: its weight, and the curvature along each of its axes."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from kfac_cli.choices import DampingMode
 from kfac_cli.model.arrays import LazyArray
@@ -13,6 +13,8 @@ from kfac_cli.model.views import Member
 Side = Literal["A", "G"]
 # A triangle is stored whole, or as its rows end to end. Some axes keep only its diagonal.
 Packing = Literal["square", "rows", "diagonal"]
+# The fields of an Axis that hold what a library derives from the covariance.
+DERIVED_FIELDS = "eigenvectors", "eigenvalues", "inverse", "triangle"
 
 
 class Role(Enum):
@@ -39,18 +41,23 @@ class Entry:
 
     @property
     def key(self) -> tuple[str, str]:
+        """Its source and name, which identify its row in a report."""
         return self.source, self.name
 
     @property
     def whole(self) -> "Entry":
+        """The stack that it is a member of, or else itself."""
         return self.stack or self
 
     def member(self, index: int) -> "Entry":
-        name, array = f"{self.name}/{index}", Member(self.array, index)
-        return replace(self, name=name, array=array, stack=self, index=index)
+        """Return the matrix [n, n] at `index` of this stack [k, n, n]."""
+        array = Member(self.array, index)
+        return replace(self, name=f"{self.name}/{index}", array=array, stack=self, index=index)
 
 
 class Library(NamedTuple):
+    """The library that saved a layer, and how it damps."""
+
     name: str
     action: str  # what was done to the stored arrays, for the report
     mode: DampingMode = DampingMode.FACTOR
@@ -80,16 +87,31 @@ class Axis:
     @property
     def diagonal(self) -> Entry | None:
         """The covariance, if it is diagonal and is stored as a vector [n]."""
-        return self.covariance if self.covariance and self.covariance.array.ndim == 1 else None
+        if self.covariance and self.covariance.array.ndim == 1:
+            return self.covariance
+        return None
+
+    @property
+    def derived_by_field(self) -> dict[str, Entry]:
+        """The derived arrays that it has, by the name of their field."""
+        entries = {name: getattr(self, name) for name in DERIVED_FIELDS}
+        return {name: entry for name, entry in entries.items() if entry}
 
     @property
     def derived(self) -> list[Entry]:
-        return [x for x in (self.eigenvectors, self.eigenvalues, self.inverse, self.triangle) if x]
+        """The derived arrays that it has."""
+        return list(self.derived_by_field.values())
+
+    def mapped(self, change: Callable[[Entry], Entry | None]) -> Self:
+        """Return this axis with each of its arrays changed, or dropped where that gives None."""
+        covariance = change(self.covariance) if self.covariance else None
+        derived = {name: change(entry) for name, entry in self.derived_by_field.items()}
+        return replace(self, covariance=covariance, **derived)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """One layer or parameter."""
+    """One layer of K-FAC's, or one parameter of an optimiser's. A layout builds it, once."""
 
     name: str
     axes: tuple[Axis, ...]
@@ -99,7 +121,7 @@ class Layer:
     schedule: RefreshSchedule = field(default_factory=RefreshSchedule)
     absent: tuple[str, ...] = ()  # the names of arrays that it should have, as its fellows do
     unscaled: bool = False  # `corrected` is a sum whose count is lost
-    owner: str = ""  # shared by the blocks that an optimiser cuts one parameter into
+    owner: str = ""  # shared by the pieces that an optimiser cuts one parameter into
     summed_in: str | None = None  # the type of its factors' terms, if that is not their own
     weight: Entry | None = None  # its saved weight, which is not among its `entries`
     settings: Mapping[str, float] = field(default_factory=dict)  # such as its learning rate
@@ -110,50 +132,67 @@ class Layer:
 
     @property
     def entries(self) -> list[Entry]:
+        """All its curvature: the covariances, then the derived arrays."""
         return self.covariances + self.derived
 
     @property
     def covariances(self) -> list[Entry]:
-        return [part.covariance for part in self.axes if part.covariance]
+        """Its factors, in the order of its axes."""
+        return [axis.covariance for axis in self.axes if axis.covariance]
 
     @property
     def derived(self) -> list[Entry]:
-        last = [self.corrected] if self.corrected else []
-        return [entry for part in self.axes for entry in part.derived] + last
+        """Its bases, eigenvalues and roots, then its corrected eigenvalues."""
+        entries = [entry for axis in self.axes for entry in axis.derived]
+        if self.corrected:
+            entries.append(self.corrected)
+        return entries
 
     @property
     def mode(self) -> DampingMode:
+        """How its library damps it."""
         return self.library.mode if self.library else DampingMode.FACTOR
 
     @property
     def sides(self) -> dict[Side, Entry]:
-        return {part.side: part.covariance for part in self.axes if part.side and part.covariance}
+        """Those of K-FAC's A and G that it has."""
+        return {axis.side: axis.covariance for axis in self.axes if axis.side and axis.covariance}
+
+    @property
+    def a(self) -> Entry:
+        """The covariance of its inputs, [in, in]. It must have one."""
+        return self.sides["A"]
+
+    @property
+    def g(self) -> Entry:
+        """The covariance of its output gradients, [out, out]. It must have one."""
+        return self.sides["G"]
 
     @property
     def is_layer(self) -> bool:
-        """Is it K-FAC's G (x) A, and not an optimiser's parameter?"""
-        return any(part.side for part in self.axes)
+        """Whether it is K-FAC's G (x) A, and not an optimiser's parameter."""
+        return any(axis.side for axis in self.axes)
 
     @property
     def weight_axes(self) -> tuple[Axis, ...]:
-        """The parts in the order of the axes of `corrected`, which for a layer is [out, in]."""
+        """Its axes in the order of those of `corrected`, which for K-FAC is [out, in]."""
         return self.axes[::-1] if self.is_layer else self.axes
 
     def mapped(self, change: Callable[[Entry], Entry | None]) -> Self:
-        """This block with each of its entries changed, or dropped for None."""
-
-        def changed(holder: Any) -> dict[str, Any]:
-            arrays = {role: x for role, x in vars(holder).items() if isinstance(x, Entry)}
-            return {role: change(x) for role, x in arrays.items() if role != "weight"}
-
-        parts = tuple(replace(part, **changed(part)) for part in self.axes)
-        return replace(self, axes=parts, **changed(self))
+        """Return this layer with each of its `entries` changed, or dropped for None."""
+        axes = tuple(axis.mapped(change) for axis in self.axes)
+        corrected = change(self.corrected) if self.corrected else None
+        return replace(self, axes=axes, corrected=corrected)
 
     def members(self) -> list["Layer"]:
-        """A block for each matrix of its stacks of covariances, or else itself."""
-        depth = self.covariances[0].array.shape[:-2] if self.covariances else ()
-        return [self._member(k) for k in range(depth[0])] if depth else [self]
+        """Return a layer for each matrix of its stacks of covariances, or else itself alone."""
+        if not self.covariances or self.covariances[0].array.ndim < 3:
+            return [self]
+        return [self._member(k) for k in range(self.covariances[0].array.shape[0])]
 
-    def _member(self, k: int) -> "Layer":
-        parts = (replace(p, covariance=p.covariance and p.covariance.member(k)) for p in self.axes)
-        return replace(self, axes=tuple(parts), name=f"{self.name}/{k}")
+    def _member(self, index: int) -> "Layer":
+        axes = tuple(
+            replace(axis, covariance=axis.covariance.member(index)) if axis.covariance else axis
+            for axis in self.axes
+        )
+        return replace(self, axes=axes, name=f"{self.name}/{index}")

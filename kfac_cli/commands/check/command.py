@@ -39,8 +39,9 @@ from kfac_cli.report.remarks import Message, troubled
 from kfac_cli.report.result import Result
 from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Workers
+from kfac_cli.sources.factors import find_factors
 from kfac_cli.sources.opening import Source, Sources, spread
-from kfac_cli.sources.selection import Selection, find_factors, selectable
+from kfac_cli.sources.selection import Selection, selectable
 from kfac_cli.sources.skipped import left_out
 from kfac_cli.spelling import option
 from kfac_cli.text import count, natural, some

@@ -32,7 +32,8 @@ from kfac_cli.options.config import Config
 from kfac_cli.options.settings import Settings
 from kfac_cli.report.remarks import Message, Remark, Skipped
 from kfac_cli.runtime.workers import Job, Workers
-from kfac_cli.sources.selection import Found, Selection
+from kfac_cli.sources.factors import Found
+from kfac_cli.sources.selection import Selection
 from kfac_cli.text import count, some
 
 

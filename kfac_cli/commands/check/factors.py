@@ -24,8 +24,9 @@ from kfac_cli.options.config import Config
 from kfac_cli.options.settings import Settings
 from kfac_cli.report.remarks import Message, Remark
 from kfac_cli.runtime.workers import Job, Workers
+from kfac_cli.sources.factors import Factor, Found
 from kfac_cli.sources.opening import passed_over
-from kfac_cli.sources.selection import Factor, Found, Selection
+from kfac_cli.sources.selection import Selection
 from kfac_cli.text import natural
 
 # Bounds save little on a narrow factor, and need SciPy, which this much work (width**3) repays.
@@ -102,7 +103,7 @@ def factor_cases(
                 entry,
                 _sure_damping(f, settings[f]),
                 precision=settings[f].precision,
-                skip_weight=f.block.presumed,
+                skip_weight=f.layer.presumed,
                 bounds=f in bounded,
                 count=True,
             )
@@ -118,13 +119,13 @@ def factor_cases(
         both = [*cases(measured), *cases(measured | inner)]
         doubted = {key for x in apply_rules(both, ON_EIGENVALUES) for key in x.arrays}
         # A finding on one factor of a layer may quote the other.
-        layers = ({x.a.entry.key, x.g.entry.key} for x in found.layers)
+        layers = ({x.a.key, x.g.key} for x in found.layers)
         doubted = doubted.union(*(keys for keys in layers if keys & doubted))
         again, more = measure(todo := [f for f in inner if f.entry.key in doubted])
         measured = {f: again.get(f, x) for f, x in measured.items() if f in again or f not in todo}
         remarks += more
     remarks += found.warn_of_halves(
-        lambda f: settings[f].mode is not DampingMode.FACTOR and f.block.corrected not in corrected
+        lambda f: settings[f].mode is not DampingMode.FACTOR and f.layer.corrected not in corrected
     )
     return cases(measured), remarks
 
@@ -157,19 +158,19 @@ def _cases(
         skew = math.hypot(*(p.asymmetry * p.frobenius for p in profiles))
         weights = skew > WEIGHT_ASYMMETRY * math.hypot(*(p.frobenius for p in profiles))
         for f, profile in zip(members, profiles, strict=True):
-            weight = f.block.presumed and (weights or profile.asymmetry > WEIGHT_ASYMMETRY)
-            weight = weight or f.block.is_weight or not is_square(profile.shape)
+            weight = f.layer.presumed and (weights or profile.asymmetry > WEIGHT_ASYMMETRY)
+            weight = weight or f.layer.is_weight or not is_square(profile.shape)
             cases[f] = FactorCase(
                 *f.entry.key,
                 settings[f],
                 measured[f],
                 weight,
                 stacked,
-                f.block.corrected in corrected,
-                **place(f.block),
+                f.layer.corrected in corrected,
+                **place(f.layer),
             )
             if (
-                f.block.presumed
+                f.layer.presumed
                 and profile.bad.total
                 and not unmeant(f.entry.array, f.entry.role).total
             ):
@@ -180,23 +181,25 @@ def _cases(
         if (
             stacked
             and sum(f in cases for f in members) == whole.array.shape[0]
-            and not members[0].block.is_weight
+            and not members[0].layer.is_weight
         ):
             shared = _settings(config, members[0], [whole.name])
             wholes.append(
                 StackCase(
-                    *whole.key, shared, [cases[f] for f in members], **place(members[0].block)
+                    *whole.key, shared, [cases[f] for f in members], **place(members[0].layer)
                 )
             )
     _excuse_dead_pieces(cases)
-    for name, a, g in found.layers:
+    factors = {factor.entry: factor for factor in found.factors}
+    for pair in found.layers:
+        name, a, g = pair.name, factors[pair.a], factors[pair.g]
         sides = [cases[f] for f in (a, g) if f in cases]
         if len(sides) == 2 and all(x.measured.extremes and not x.judged_as_layer for x in sides):
             # Where A and G are given different limits, the stricter holds for their layer.
             limit = min(filter(None, (side.settings.max_condition for side in sides)), default=None)
             shared = _settings(config, a, _names(a) + _names(g))._replace(max_condition=limit)
             wholes.append(
-                layer := LayerCase(a.entry.source, name, shared, *sides, **place(a.block))
+                layer := LayerCase(a.entry.source, name, shared, *sides, **place(a.layer))
             )
             for side in sides:
                 side.judged_as_layer, side.within = shared.mode is not DampingMode.FACTOR, layer
@@ -206,11 +209,11 @@ def _cases(
 def _excuse_dead_pieces(cases: dict[Factor, FactorCase]) -> None:
     """A piece of a parameter that gets no gradient is only dead units, if another piece does."""
     alive = {
-        f.block for f, case in cases.items() if f.block.owner and case.measured.profile.frobenius
+        f.layer for f, case in cases.items() if f.layer.owner and case.measured.profile.frobenius
     }
     owners = {(block.entries[0].source, block.owner) for block in alive}
     for factor, case in cases.items():
-        case.stacked |= factor.block not in alive and (case.source, factor.block.owner) in owners
+        case.stacked |= factor.layer not in alive and (case.source, factor.layer.owner) in owners
 
 
 def place(block: Layer) -> dict[str, Any]:
@@ -223,12 +226,12 @@ def _names(factor: Factor) -> list[str]:
 
 def _as_inverted(factor: Factor, settings: Settings) -> Entry:
     """The scale that a library puts on G (x) A before it adds the damping goes on G."""
-    entry, library = factor.entry, factor.block.library
+    entry, library = factor.entry, factor.layer.library
     if (
         library
         and library.scale != 1
         and settings.mode is DampingMode.EXACT
-        and factor.block.sides.get("G") is entry
+        and factor.layer.sides.get("G") is entry
     ):
         return replace(entry, array=Divided(entry.array, 1 / library.scale))
     return entry
@@ -236,17 +239,17 @@ def _as_inverted(factor: Factor, settings: Settings) -> Entry:
 
 def _settings(config: Config, factor: Factor, names: list[str]) -> Settings:
     """What the caller gave, then the config, then what the dump records."""
-    settings, library = config.settings(names, factor.block.model_name), factor.block.library
-    if (terms := factor.block.summed_in) and not settings.precision:
+    settings, library = config.settings(names, factor.layer.model_name), factor.layer.library
+    if (terms := factor.layer.summed_in) and not settings.precision:
         settings = settings._replace(
             precision=float_type(coarsest([factor.entry.array.dtype, terms]))
         )
     if settings.damping is None and library:
-        own = (part.damping for part in factor.block.axes if part.covariance is factor.entry)
+        own = (part.damping for part in factor.layer.axes if part.covariance is factor.entry)
         recorded = next((x for x in own if x is not None), library.damping)
         settings = settings._replace(damping=None if recorded is None else Damping(recorded))
     # With no damping, a library's way of adding one says nothing about how to judge.
-    default = DampingMode.FACTOR if settings.damping is None else factor.block.mode
+    default = DampingMode.FACTOR if settings.damping is None else factor.layer.mode
     return settings._replace(damping_mode=settings.damping_mode or default)
 
 

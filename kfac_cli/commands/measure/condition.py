@@ -73,8 +73,8 @@ def condition(
             size = layer.a.profile.size * layer.g.profile.size
             dtype = coarsest(side.profile.dtype for side in layer)
             damped = layer.damped(layer.shifts(shift, used))
-            source = pair.a.entry.source
-            rows.append(_row(source, pair.name, pair.a.block.model_name, size, dtype, damped))
+            source = pair.a.source
+            rows.append(_row(source, pair.name, pair.model_name, size, dtype, damped))
         for entry, x in each.items():
             rows.append(_row_of_one(entry, *todo.singles[entry], x, shift))
         gated = rows

@@ -11,8 +11,9 @@ from kfac_cli.numerics.spectra.profile import WEIGHT_ASYMMETRY
 from kfac_cli.numerics.survey import survey
 from kfac_cli.options.keywords import checked_keywords
 from kfac_cli.report.remarks import Message
+from kfac_cli.sources.factors import require_factors
 from kfac_cli.sources.opening import FilePath, Source, Sources
-from kfac_cli.sources.selection import Selection, require_factors
+from kfac_cli.sources.selection import Selection
 
 
 @checked_keywords

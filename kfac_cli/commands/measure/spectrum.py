@@ -28,8 +28,9 @@ from kfac_cli.report.content import Column, Histogram, Row
 from kfac_cli.report.remarks import Message, Remark, troubled
 from kfac_cli.report.result import Result
 from kfac_cli.runtime.workers import Workers
+from kfac_cli.sources.factors import Found
 from kfac_cli.sources.opening import FilePath, Names, Source, Sources, spread
-from kfac_cli.sources.selection import Found, Selection
+from kfac_cli.sources.selection import Selection
 from kfac_cli.spelling import option
 from kfac_cli.text import join, some
 
@@ -100,7 +101,7 @@ def spectrum(
         snapshots, remarks = opened.many(sources)
         selection = Selection(select, exclude, raw, precision)
         todo = subjects(snapshots, selection, layers, kind, mode, amount)
-        keys = [(pair.a.entry.source, pair.name) for pair in todo.found.layers]
+        keys = [(pair.a.source, pair.name) for pair in todo.found.layers]
         keys += [(entry.source, name) for entry, (name, _) in todo.singles.items()]
         # Sources that use the same name are told apart by their place on the command line.
         clash = max(Counter(name for _, name in keys).values(), default=0) > 1
@@ -156,20 +157,20 @@ def _of_layers(
     )
     rows, spectra = {}, {}
     for pair, layer, used in measured:
-        key, (a, g) = (pair.a.entry.source, pair.name), (side.eigenvalues for side in layer)
+        key, (a, g) = (pair.a.source, pair.name), (side.eigenvalues for side in layer)
         size = layer.a.profile.size * layer.g.profile.size
         row: Row = {
             "size": size,
             "status": layer.damped(layer.shifts(damping or NO_DAMPING, used)).status,
         }
-        row["layer"] = pair.a.block.model_name
+        row["layer"] = pair.model_name
         rows[key] = row | core.summarise_layer(layer, damping, used)._asdict()
         if a is not None and g is not None:
             curve = picture.Curve(pair.name, core.layer_sketch(layer), size, layer.floor)
             dtype = result_type(side.profile.dtype for side in layer)
             spectra[key] = _Spectrum(dtype, curve, partial(core.layer_eigenvalues, a, g))
     sides = {
-        factor.entry.name: side
+        factor.name: side
         for pair, layer, _ in measured
         for factor, side in zip((pair.a, pair.g), layer, strict=True)
     }

@@ -21,8 +21,9 @@ from kfac_cli.options.damping import as_parameters, worded
 from kfac_cli.output.writer import Output, Writer
 from kfac_cli.report.content import Column, Row
 from kfac_cli.report.result import Result
+from kfac_cli.sources.factors import only_layer
 from kfac_cli.sources.opening import Sources, described
-from kfac_cli.sources.selection import Selection, only_layer
+from kfac_cli.sources.selection import Selection
 from kfac_cli.spelling import option
 from kfac_cli.text import dims, some
 

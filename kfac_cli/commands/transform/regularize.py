@@ -27,8 +27,9 @@ from kfac_cli.report.remarks import Message, Remark, Skipped, troubled
 from kfac_cli.report.result import Result
 from kfac_cli.runtime.progress import track
 from kfac_cli.runtime.workers import Workers
+from kfac_cli.sources.factors import FACTOR, Factor, Found, find_factors
 from kfac_cli.sources.opening import Sources, described
-from kfac_cli.sources.selection import FACTOR, Factor, Found, Selection, find_factors
+from kfac_cli.sources.selection import Selection
 from kfac_cli.spelling import option
 from kfac_cli.text import count, some
 
@@ -119,8 +120,8 @@ def regularize_source(
 
 
 def _dependants(factor: Factor) -> list[Entry]:
-    own = [x for part in factor.block.axes if part.covariance is factor.entry for x in part.derived]
-    return own + ([factor.block.corrected] if factor.block.corrected else [])
+    own = [x for part in factor.layer.axes if part.covariance is factor.entry for x in part.derived]
+    return own + ([factor.layer.corrected] if factor.layer.corrected else [])
 
 
 def _on_mode(found: Found, mode: DampingMode | None) -> list[Remark]:
@@ -130,7 +131,7 @@ def _on_mode(found: Found, mode: DampingMode | None) -> list[Remark]:
             f"{option('damping_mode', 'exact')} cannot be written as two factors. Use factor or pi "
             "here, or give exact to `kfac precondition`."
         )
-    if mode is None and any(pair.a.block.mode is DampingMode.EXACT for pair in found.layers):
+    if mode is None and any(pair.mode is DampingMode.EXACT for pair in found.layers):
         return [Message("note", "this library damps in exact mode, which two factors cannot hold.")]
     return found.warn_of_halves(lambda _: mode is DampingMode.PI)
 
@@ -146,7 +147,9 @@ def _shifts(found: Found, damping: Damping | None, mode: DampingMode | None) -> 
     damping = damping or NO_DAMPING
     shifts = {f: damping.shift(mean(f) if damping.relative else 0.0) for f in found.factors}
     if damping and mode is DampingMode.PI:
-        for _, a, g in found.layers:
+        factors = {factor.entry: factor for factor in found.factors}
+        for layer in found.layers:
+            a, g = factors[layer.a], factors[layer.g]
             shifts[a], shifts[g], _ = split(damping, mode, mean(a), mean(g))
     return shifts
 
@@ -196,12 +199,12 @@ class _Run:
         """The regularised matrix or stack, or None if it is to be copied."""
         whole = factors[0].entry.whole
         dtype = self.output.result_type([whole.array])
-        if factors[0].block.is_weight:
+        if factors[0].layer.is_weight:
             self.weights.append(whole.name)
             return None
         if not factors[0].entry.stack:
             return self._matrix(factors[0], dtype)
-        if factors[0].block.presumed and (survey(whole.array).asymmetry or 0) > WEIGHT_ASYMMETRY:
+        if factors[0].layer.presumed and (survey(whole.array).asymmetry or 0) > WEIGHT_ASYMMETRY:
             self.weights.append(whole.name)
             return None
         require_matrix(whole.array.label, whole.array.shape, copies=2)
@@ -213,7 +216,7 @@ class _Run:
 
     def _matrix(self, factor: Factor, dtype: str) -> Array | None:
         name, array, damping = factor.entry.name, factor.entry.array, self.shifts[factor]
-        made = regularize(array, self.bounds, damping, dtype, self.precision, factor.block.presumed)
+        made = regularize(array, self.bounds, damping, dtype, self.precision, factor.layer.presumed)
         if made is None:
             self.weights.append(name)
             return None
