@@ -18,7 +18,6 @@ from kfac_cli.numerics.spectra.narrow import NARROW, TOGETHER, measure_narrow
 from kfac_cli.numerics.spectra.preconditioning import asymmetry_message
 from kfac_cli.options.damping import worded
 from kfac_cli.report.remarks import Message, Remark, Skipped
-from kfac_cli.runtime.progress import track
 from kfac_cli.runtime.workers import Job, Workers
 from kfac_cli.sources.factors import Found, require_factors
 from kfac_cli.sources.selection import Selection
@@ -54,7 +53,9 @@ def run_each(
     return results, remarks
 
 
-def narrow_ones(precisions: Mapping[Entry, str | None]) -> dict[Entry, Measurements]:
+def narrow_ones(
+    precisions: Mapping[Entry, str | None], workers: Workers
+) -> dict[Entry, Measurements]:
     """The measurements of as many of these as can be taken in bulk."""
     widths, found = defaultdict[int, list[Entry]](list), dict[Entry, Measurements]()
     for entry in precisions:
@@ -62,7 +63,7 @@ def narrow_ones(precisions: Mapping[Entry, str | None]) -> dict[Entry, Measureme
             widths[shape[0]].append(entry)
     many = (entries for entries in widths.values() if len(entries) >= TOGETHER)
     batches = [x[i : i + TOGETHER] for x in many for i in range(0, len(x), TOGETHER)]
-    for batch in track(batches, len(batches), "Analysing"):
+    for batch in workers.track(batches, len(batches), "Analysing"):
         # One that cannot be read is then met again, and reported, on its own.
         with suppress(KfacError):
             each = measure_narrow([x.array for x in batch], [precisions[x] for x in batch])

@@ -97,7 +97,7 @@ def factor_cases(
         factors: Collection[Factor], bounded: Container[Factor] = ()
     ) -> tuple[dict[Factor, Measurements], list[Remark]]:
         entries = {f: _as_inverted(f, settings[f]) for f in factors}
-        bulk = narrow_ones({entry: settings[f].precision for f, entry in entries.items()})
+        bulk = narrow_ones({entry: settings[f].precision for f, entry in entries.items()}, workers)
         jobs = {
             entry: measuring(
                 entry,

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kfac_cli.choices import Curvature, DampingMode, optional
-from kfac_cli.commands.check.rules.eigenvalues import outliers_of
 from kfac_cli.errors import InvalidParameterError
 from kfac_cli.measuring.curvature import require_compatible, require_layers
 from kfac_cli.measuring.jobs import Subjects, layer_heading, measure_layers, run_each, subjects
+from kfac_cli.measuring.outliers import outliers_of
 from kfac_cli.model.arrays import Floats
 from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.numerics.precision import narrow, result_type

@@ -13,6 +13,7 @@ from kfac_cli.commands.check.subjects import (
     Rule,
     inverted,
 )
+from kfac_cli.measuring.outliers import outliers_of
 from kfac_cli.model.damping import Damping
 from kfac_cli.numerics.precision import EPS, HALF, coarsest
 from kfac_cli.numerics.spectra.damping import working_damping
@@ -31,18 +32,6 @@ REPEATED = 32
 def _rank(subject: MatrixCase | LayerCase) -> str:
     size = math.prod(side.measured.profile.size for side in subject.sides)
     return "" if subject.rank in (None, size) else f"; rank {subject.rank} of {size}"
-
-
-def outliers_of(profile: Profile) -> str:
-    """Name the few features that hold most of a factor's trace, or return "" if none do."""
-    if not profile.outliers:
-        return ""
-    indices = profile.outliers.indices
-    # Rounded down, since 100% would say that the others hold nothing.
-    share = f"{min(math.floor(profile.outliers.share * 1e4), 9999) / 100:g}%"
-    if len(indices) == 1:
-        return f"feature {indices[0]} holds {share} of the trace"
-    return f"features {some(indices)} hold {share} of the trace"
 
 
 def _precision(subject: MatrixCase | LayerCase) -> str:
