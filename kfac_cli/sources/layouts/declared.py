@@ -9,15 +9,17 @@ from typing import NamedTuple
 from kfac_cli.model.layer import Axis, Layer, Library
 from kfac_cli.model.schedule import RefreshSchedule
 from kfac_cli.model.tree import Node
-from kfac_cli.sources.layouts.optimiser import Parameter, parameters, shape_of
-from kfac_cli.sources.layouts.reader import LayoutReader, whole_number
+from kfac_cli.sources.layouts.nodes import axes_of, whole_number
+from kfac_cli.sources.layouts.optimiser import Parameter, parameters
+from kfac_cli.sources.layouts.reader import LayoutReader
 from kfac_cli.text import join
 
+# What stands for a layer's key in a pattern, as in `state/{layer}/L`.
 LAYER = "{layer}"
 
 
 class Declared(NamedTuple):
-    """Each sequence has a pattern for each axis of the weight, or none."""
+    """A Layout made of patterns. Each sequence has one for each axis of the weight, or none."""
 
     name: str
     covariance: Sequence[str] = ()
@@ -29,73 +31,112 @@ class Declared(NamedTuple):
     fresh: bool = False  # nothing derived is older than its factor
 
     def find(self, tree: Node) -> Iterator[Node]:
-        """Where its paths start, which may be deep in a checkpoint."""
-        return (tree[start] for start in self._matches(tree, anywhere=True))
+        """Yield each node where the patterns' paths start, which may be deep in a checkpoint."""
+        for start in self._keys_by_start(tree, anywhere=True):
+            yield tree[start]
 
     def read(self, reader: LayoutReader) -> tuple[Library, list[Layer]]:
-        root, blocks = reader.root, []
-        owners = {p.state.key: p for p in parameters(reader, root)} if root["state"] else {}
-        for layer in self._matches(root, anywhere=False).get("", {}):
-            home = root[_shared(self.covariance or self._patterns).replace(LAYER, layer)]
-            unowned = Parameter(home, Node(), None if layer.isdecimal() else layer)
-            blocks.append(self._block(reader, layer, home, owners.get(layer, unowned)))
-        return Library(self.name, "as the config declares it"), blocks
+        """Return the library, and a layer for each key that fits a pattern from `reader.root`."""
+        root = reader.root
+        by_key: dict[str, Parameter] = {}
+        if root["state"]:
+            by_key = {parameter.state.key: parameter for parameter in parameters(reader, root)}
+        home_pattern = _own_group(self.covariance or self._patterns)
 
-    def _block(self, reader: LayoutReader, layer: str, home: Node, parameter: Parameter) -> Layer:
-        def at(patterns: Sequence[str], axis: int = 0) -> Node:
-            return reader.root[patterns[axis].replace(LAYER, layer)] if patterns else Node()
+        layers = []
+        for key in self._keys_by_start(root, anywhere=False).get("", []):
+            home = root[home_pattern.replace(LAYER, key)]
+            parameter = by_key.get(key)
+            if parameter is None:
+                parameter = Parameter(home, Node(), None if key.isdecimal() else key)
+            layers.append(self._layer(reader, key, home, parameter))
+        return Library(self.name, "as the config declares it"), layers
 
-        axes = range(max(map(len, (self.covariance, self.eigenvectors, self.inverse))))
-        parts = [
+    def _layer(self, reader: LayoutReader, key: str, home: Node, parameter: Parameter) -> Layer:
+        """Return the layer called `key`. `home` is its own group, or else `reader.root`."""
+        root = reader.root
+        axes = self._axes(reader, key)
+        corrected = reader.take(_node_at(root, self.corrected_eigenvalues, key))
+
+        factors = [root[pattern.replace(LAYER, key)] for pattern in self.covariance]
+        has_curvature = corrected is not None or any(node.content for node in factors)
+        # A bias, which has only moments, is left out by design.
+        is_bias = home is not root and any(axes_of(node) == 1 for node in home)
+        absent: tuple[str, ...] = ()
+        if not has_curvature and not is_bias:
+            absent = tuple(node.path for node in factors)
+
+        schedule = RefreshSchedule(
+            lags=not self.fresh, step=whole_number(home["step"]), epsilon=None
+        )
+        layer = parameter.layer(home, axes, corrected=corrected, schedule=schedule, absent=absent)
+        if home.path == root.path:
+            return replace(layer, name=join(root.path, key))
+        return layer
+
+    def _axes(self, reader: LayoutReader, key: str) -> list[Axis]:
+        """Return the axes of the layer called `key`."""
+        root = reader.root
+        axis_count = max(len(self.covariance), len(self.eigenvectors), len(self.inverse))
+        axes = [
             Axis(
-                reader.matrices(at(self.covariance, axis)),
-                eigenvectors=reader.matrices(at(self.eigenvectors, axis)),
-                eigenvalues=reader.take(at(self.eigenvalues, axis)),
-                inverse=reader.matrices(at(self.inverse, axis)),
+                covariance=reader.matrices(_node_at(root, self.covariance, key, index)),
+                eigenvectors=reader.matrices(_node_at(root, self.eigenvectors, key, index)),
+                eigenvalues=reader.take(_node_at(root, self.eigenvalues, key, index)),
+                inverse=reader.matrices(_node_at(root, self.inverse, key, index)),
                 exponent=self.exponent,
             )
-            for axis in axes
+            for index in range(axis_count)
         ]
-        factors = [at(self.covariance, axis) for axis in range(len(self.covariance))]
-        corrected = reader.take(at(self.corrected_eigenvalues))
-        # A bias, which has only moments, is left out by design.
-        vector = any(len(shape_of(node) or ()) == 1 for node in home if home is not reader.root)
-        lost = not (corrected or vector or any(node.content for node in factors))
-        if len(factors) == 2:  # of a weight [out, in], so the two make a layer
-            parts = [replace(parts[1], side="A"), replace(parts[0], side="G")]
-        block = parameter.block(
-            home,
-            parts,
-            corrected=corrected,
-            schedule=RefreshSchedule(not self.fresh, whole_number(home["step"]), epsilon=None),
-            absent=tuple(node.path for node in factors if lost),
-        )
-        return (
-            block if home.path != reader.root.path else replace(block, name=join(home.path, layer))
-        )
+        if len(self.covariance) == 2:
+            # The weight is [out, in], so its two factors are K-FAC's G and A.
+            return [replace(axes[1], side="A"), replace(axes[0], side="G")]
+        return axes
 
     @property
     def _patterns(self) -> list[str]:
-        roles = self.covariance, self.eigenvectors, self.inverse, self.corrected_eigenvalues
-        return [pattern for patterns in roles for pattern in patterns]
+        """Return the patterns of which any one shows that a layer is there."""
+        return [*self.covariance, *self.eigenvectors, *self.inverse, *self.corrected_eigenvalues]
 
-    def _matches(self, tree: Node, anywhere: bool) -> dict[str, dict[str, None]]:
-        """The layers, by the path that their patterns start at."""
-        start, found = "(?:(.*?)/)??" if anywhere else "()", defaultdict[str, dict[str, None]](dict)
-        forms = [
-            re.compile(start + "(.+)".join(map(re.escape, pattern.split(LAYER))), re.S)
-            for pattern in self._patterns
-        ]
+    def _keys_by_start(self, tree: Node, anywhere: bool) -> dict[str, list[str]]:
+        """Return the keys of the layers that fit a pattern, by the path that the pattern starts at.
+
+        Unless it may start `anywhere`, that is only the empty path, which is `tree` itself.
+        """
+        expressions = [_expression(pattern, anywhere) for pattern in self._patterns]
+        keys: dict[str, list[str]] = defaultdict(list)
         for node in tree.walk():
-            for form in () if node.children else forms:
-                if match := form.fullmatch(tree.path_to(node)):
-                    found[match[1] or ""][match[2]] = None
+            if node.children:
+                continue
+            for expression in expressions:
+                if match := expression.fullmatch(tree.path_to(node)):
+                    start, key = match.group(1, 2)
+                    keys[start or ""].append(key)
                     break
-        return found
+        return {start: list(dict.fromkeys(repeated)) for start, repeated in keys.items()}
 
 
-def _shared(patterns: Sequence[str]) -> str:
-    """The group that holds a layer's arrays, if it has one to itself."""
-    head, _, tail = patterns[0].partition(LAYER)
-    own = tail.startswith("/") and all(pattern.startswith(head + LAYER) for pattern in patterns)
-    return head + LAYER if own else ""
+def _expression(pattern: str, anywhere: bool) -> re.Pattern[str]:
+    """Return a regex for `pattern`, whose groups are the path before it and the layer's key."""
+    start = "(?:(.*?)/)??" if anywhere else "()"
+    literals = [re.escape(text) for text in pattern.split(LAYER)]
+    return re.compile(start + "(.+)".join(literals), re.S)
+
+
+def _node_at(root: Node, patterns: Sequence[str], key: str, axis: int = 0) -> Node:
+    """Return the node that an axis's pattern gives for layer `key`, or an empty one if none."""
+    if not patterns:
+        return Node()
+    return root[patterns[axis].replace(LAYER, key)]
+
+
+def _own_group(patterns: Sequence[str]) -> str:
+    """Return the pattern of the group that a layer has to itself, or "" if there is none.
+
+    That is `state/{layer}` for `state/{layer}/L` and `state/{layer}/R`.
+    """
+    before, _, after = patterns[0].partition(LAYER)
+    group = before + LAYER
+    if after.startswith("/") and all(pattern.startswith(group) for pattern in patterns):
+        return group
+    return ""

@@ -1,92 +1,136 @@
 """What the state dicts of PyTorch's optimisers share: `state` and `param_groups`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kfac_cli.model.arrays import LazyArray, Shape
+from kfac_cli.model.arrays import Shape
 from kfac_cli.model.layer import Axis, Layer
 from kfac_cli.model.tree import Node
-from kfac_cli.sources.layouts.models import identify, weight_named
+from kfac_cli.sources.layouts.identify import identify
+from kfac_cli.sources.layouts.models import weight_named
+from kfac_cli.sources.layouts.nodes import shape_of
 from kfac_cli.sources.layouts.reader import LayoutReader
 
+# The keys of the running averages that have their parameter's shape.
 MOMENTA = "exp_avg", "filtered_grad", "momentum_buffer", "momentum"
+# The hyperparameters that are kept as a Layer's `settings`.
 SETTINGS = "lr", "weight_decay", "epsilon", "eps", "damping", "precondition_frequency"
+
+# Gives a parameter's shape from its state, if it can. Neighbouring axes may be merged.
+ShapeFromState = Callable[[Node], Shape | None]
 
 
 class Parameter(NamedTuple):
-    state: Node
-    group: Node  # empty where the settings were not saved
-    layer: str | None = None
+    """One parameter of an optimiser."""
 
-    def block(self, home: Node, parts: Iterable[Axis], **more: Any) -> Layer:
-        """The curvature at `home`, which is this parameter's state or a piece of it."""
-        more |= {"model_name": self.layer}
+    state: Node
+    group: Node  # its item of `param_groups`, which is empty where those were not saved
+    name: str | None = None  # in the user's model
+
+    def layer(self, home: Node, axes: Iterable[Axis], **fields: Any) -> Layer:
+        """Return the Layer for the curvature at `home`, which is this state or a piece of it.
+
+        `fields` are further fields of the Layer.
+        """
         return Layer(
-            home.path, tuple(parts), settings=settings(self.group), owner=self.state.path, **more
+            home.path,
+            tuple(axes),
+            model_name=self.name,
+            owner=self.state.path,
+            settings=settings(self.group),
+            **fields,
         )
 
 
+class _Group(NamedTuple):
+    """An item of `param_groups`."""
+
+    node: Node
+    keys: list[str]  # of its parameters in `state`
+
+
 def settings(group: Node) -> dict[str, float]:
-    return {key: number for key in SETTINGS if (number := group[key].number) is not None}
+    """Return those of SETTINGS that `group` records as finite numbers."""
+    numbers = {key: group[key].number for key in SETTINGS}
+    return {key: number for key, number in numbers.items() if number is not None}
 
 
-def states_with(tree: Node, marked: Callable[[Node], object]) -> Iterator[Node]:
-    """The optimisers in which some parameter's state is `marked`."""
-    return (node for node in tree.holding("state") if any(map(marked, node["state"])))
+def optimisers_with(tree: Node, is_marked: Callable[[Node], bool]) -> Iterator[Node]:
+    """Yield the optimisers at or under `tree` in which some parameter's state `is_marked`."""
+    for node in tree.holding("state"):
+        if any(is_marked(state) for state in node["state"]):
+            yield node
 
 
 def momentum_shape(state: Node) -> Shape | None:
-    return next((shape for key in MOMENTA if (shape := shape_of(state[key])) is not None), None)
-
-
-def shape_of(node: Node) -> Shape | None:
-    return node.content.shape if isinstance(node.content, LazyArray) else None
+    """Return the shape of the momentum in a parameter's state, or None if it has none."""
+    for key in MOMENTA:
+        shape = shape_of(state[key])
+        if shape is not None:
+            return shape
+    return None
 
 
 def parameters(
-    reader: LayoutReader, root: Node, shape: Callable[[Node], Shape | None] = momentum_shape
+    reader: LayoutReader, optimiser: Node, shape_from: ShapeFromState = momentum_shape
 ) -> list[Parameter]:
-    """Those that have a state, named if that can be done beyond doubt.
+    """Return the optimiser's parameters that have a state, named where that is beyond doubt.
 
-    `shape` gives a parameter's shape from its state. It may have neighbouring axes merged.
+    This also tells `reader` which nodes belong to each named parameter, and where its weight is.
     """
-    states, groups = root["state"], _groups(root)
-    keys = [key for _, members in groups for key in members]
-    names: list[str | None] = [*(reader.named(len(keys)) or _recorded(groups))]
-    if len(names) != len(keys):
-        shapes = [[shape(states[key]) for key in members] for _, members in groups]
-        names = identify(reader.models, shapes)
-    named = dict(zip(keys, names, strict=True))
-    homes, found = {key: group for group, members in groups for key in members}, []
-    for state in states:
-        name = named.get(state.key) or (None if state.key.isdecimal() else state.key)
-        weight = weight_named(reader.models, name) if name else None
+    groups = _groups(optimiser)
+    names = _names_by_key(reader, optimiser["state"], groups, shape_from)
+    group_nodes: dict[str, Node] = {}
+    for group in groups:
+        group_nodes.update(dict.fromkeys(group.keys, group.node))
+
+    with_state = []
+    for state in optimiser["state"]:
+        name = names.get(state.key) or None
+        if name is None and not state.key.isdecimal():
+            name = state.key
         if name:
-            reader.owners |= dict.fromkeys([*state.walk(), *([weight] if weight else [])], name)
-        if weight:
-            reader.weight_paths[state.path] = weight.path
-        group = homes.get(state.key) or Node()
-        found.append(Parameter(state, group, name))
-    return found
+            _record_name(reader, state, name)
+        with_state.append(Parameter(state, group_nodes.get(state.key) or Node(), name))
+    return with_state
 
 
-def _groups(root: Node) -> list[tuple[Node, list[str]]]:
-    """Each group's settings, with the keys of its parameters in `state`."""
-    found, top = [], root["param_groups"]
-    for group in top.holding("params", "lr"):
-        if group["params"]:
-            found.append((group, [str(member.value) for member in group["params"]]))
-        elif not group.parent["lr"]:  # a flattened dict files it under its parameters' names
-            found.append((group, top.path_to(group).split("/")))
-    return found or [(Node(), [state.key for state in root["state"]])]
+def _record_name(reader: LayoutReader, state: Node, name: str) -> None:
+    """Tell `reader` that `state`, and the model's weight of that name, belong to `name`."""
+    reader.model_names.update(dict.fromkeys(state.walk(), name))
+    weight = weight_named(reader.models, name)
+    if weight:
+        reader.model_names[weight] = name
+        reader.weight_paths[state.path] = weight.path
 
 
-def _recorded(groups: list[tuple[Node, list[str]]]) -> list[str]:
-    if not any(key.isdecimal() for _, members in groups for key in members):
-        return [key for _, members in groups for key in members]
-    return [str(name.value) for group, _ in groups for name in group["param_names"]]
+def _groups(optimiser: Node) -> list[_Group]:
+    """Return the parameter groups, or one empty group of every state where none was saved."""
+    saved = optimiser["param_groups"]
+    groups = []
+    for node in saved.holding("params", "lr"):
+        if node["params"]:
+            groups.append(_Group(node, [str(member.value) for member in node["params"]]))
+        elif not node.parent["lr"]:
+            # A flattened dict files a group's settings under its parameters' names.
+            groups.append(_Group(node, saved.path_to(node).split("/")))
+    return groups or [_Group(Node(), [state.key for state in optimiser["state"]])]
 
 
-def numbered(node: Node) -> list[Node]:
-    """The items of a list."""
-    return [item for item in node if item.key.isdecimal()]
+def _names_by_key(
+    reader: LayoutReader, states: Node, groups: list[_Group], shape_from: ShapeFromState
+) -> dict[str, str | None]:
+    """Return each parameter's name: the user's, or else the saved one, or else by its shape."""
+    keys = [key for group in groups for key in group.keys]
+    names: Sequence[str | None] = reader.names_for(len(keys)) or _saved_names(groups, keys)
+    if len(names) != len(keys):
+        shapes = [[shape_from(states[key]) for key in group.keys] for group in groups]
+        names = identify(reader.models, shapes)
+    return dict(zip(keys, names, strict=True))
+
+
+def _saved_names(groups: list[_Group], keys: list[str]) -> list[str]:
+    """Return the `keys` themselves if they are names, or else whatever `param_names` lists."""
+    if not any(key.isdecimal() for key in keys):
+        return keys
+    return [str(name.value) for group in groups for name in group.node["param_names"]]

@@ -3,132 +3,222 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kfac_cli.model.arrays import is_square
 from kfac_cli.model.layer import Axis, Entry, Layer, Role, Side
 from kfac_cli.model.schedule import RefreshSchedule
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.sources.layouts.hessians import misnamed_factors
+from kfac_cli.sources.layouts.reader import CORRECTED
 from kfac_cli.text import stem
 
-ROLE = re.compile(r"(?:(?P<layer>.*)(?P<mark>[/_.]))?(?P<role>[AGag])", re.S)
+# An array's name is that of its layer, a separator, and its role. The first two may be left out.
+LAYER_PREFIX = r"(?:(?P<layer>.*)(?P<separator>[/_.]))?"
+FACTOR = re.compile(LAYER_PREFIX + r"(?P<role>[AGag])", re.S)
 # An Embedding's A, as a vector.
-DIAGONAL = re.compile(r"(?:(?P<layer>.*)(?P<mark>[/_.]))?(?P<role>A)_diagonal", re.S)
-DERIVED = re.compile(
-    r"(?:(?P<layer>.*)(?P<mark>[/_.]))?"
-    r"(?:(?P<role>Q|eigenvalues_|inverse_)(?P<side>[AG])|corrected_eigenvalues)",
-    re.S,
-)
-FIELDS = {"Q": "eigenvectors", "eigenvalues_": "eigenvalues", "inverse_": "inverse"}
+DIAGONAL_FACTOR = re.compile(LAYER_PREFIX + r"(?P<role>A)_diagonal", re.S)
+DERIVED = re.compile(LAYER_PREFIX + rf"(?P<role>(?:Q|eigenvalues_|inverse_)[AG]|{CORRECTED})", re.S)
+# The spellings of A and G that pair up. Those of one case come first.
+PAIRINGS = ("A", "G"), ("a", "g"), ("A", "g"), ("a", "G")
 # What PyTorch's optimisers keep for each entry of a weight. Being positive, it can look symmetric.
 MOMENTS = re.compile(
     r"(^|/)state/[^/]+/((max_)?exp_avg(_sq)?|exp_inf|square_avg|momentum_buffer|sum)$"
 )
 
 
+class LayerKey(NamedTuple):
+    """What the names of a layer's arrays start with: `fc1.A` pairs with `fc1.G`, not `fc1_G`."""
+
+    name: str
+    separator: str
+
+
 class LayerRole(NamedTuple):
     """An array's place in a layer of a plain file."""
 
-    layer: tuple[str, str]  # its name, and the character that follows that in its arrays' names
+    layer: LayerKey
     side: str | None  # "A" or "G" for a factor, and None for what is derived from one
+
+
+# Each layer's arrays by their roles as spelt, such as "a" or "QG".
+ArraysByLayer = dict[LayerKey, dict[str, Entry]]
 
 
 def layer_role(name: str) -> LayerRole | None:
     """Return the place that `name` gives an array, or None if it is in no layer."""
-    if named := DERIVED.fullmatch(name):
-        side = None
-    elif named := ROLE.fullmatch(name) or DIAGONAL.fullmatch(name):
-        side = named["role"].upper()
+    if match := DERIVED.fullmatch(name):
+        return LayerRole(_layer_key(match), side=None)
+    if match := FACTOR.fullmatch(name) or DIAGONAL_FACTOR.fullmatch(name):
+        return LayerRole(_layer_key(match), side=match["role"].upper())
+    return None
+
+
+def with_layers(snapshot: Snapshot, lone: bool) -> Snapshot:
+    """Return `snapshot` with the factors among its `others` moved into layers.
+
+    `lone` says that the source is one bare array, such as a .npy file. Its partner may then be
+    another file of the same folder.
+    """
+    path = snapshot.address.path
+    if not path:
+        scope = snapshot.source
+        default_name = "layer"
     else:
-        return None
-    return LayerRole((named["layer"] or "", named["mark"] or "/"), side)
+        scope = os.path.dirname(path) + "/" if lone else path
+        default_name = stem(os.path.basename(os.path.abspath(scope)))
+
+    plain_layers = _plain_layers(snapshot, scope)
+    layers = []
+    for layer in (*snapshot.layers, *plain_layers):
+        mate = layer.mate or (scope, layer.name, "/")
+        layers.append(replace(layer, name=layer.name or default_name, mate=mate))
+    taken = {entry for layer in plain_layers for entry in layer.entries}
+    others = [entry for entry in snapshot.others if entry not in taken]
+    return replace(snapshot, layers=tuple(layers), others=tuple(others))
 
 
-def with_blocks(snapshot: Snapshot, lone: bool) -> Snapshot:
-    """`snapshot`, with the factors among its other arrays made into blocks."""
-    path = snapshot.address.path or snapshot.source
-    # Lone files pair with others in their folder.
-    scope = os.path.dirname(path) + "/" if lone and snapshot.address.path else path
-    found = [*_blocks(snapshot, scope)]
-    taken, unnamed = (
-        {e for block in found for e in block.entries},
-        _base(scope) if snapshot.address.path else "layer",
-    )
-    blocks = (
-        replace(block, name=block.name or unnamed, mate=block.mate or (scope, block.name, "/"))
-        for block in (*snapshot.layers, *found)
-    )
-    others = (entry for entry in snapshot.others if entry not in taken)
-    return replace(snapshot, layers=tuple(blocks), others=tuple(others))
-
-
-def _base(path: str) -> str:
-    return stem(os.path.basename(os.path.abspath(path)))
-
-
-def _blocks(snapshot: Snapshot, scope: str) -> Iterator[Layer]:
-    alone = len(snapshot.subjects) == 1
-    mixed = any(entry.array.ndim and not is_square(entry.array.shape) for entry in snapshot.others)
-    groups = defaultdict[tuple[str, str], dict[str, Entry]](dict)
-    derived = defaultdict[tuple[str, str], dict[tuple[str, str], Entry]](dict)
-    misnamed = set() if alone else misnamed_factors(snapshot)
+def _plain_layers(snapshot: Snapshot, scope: str) -> list[Layer]:
+    """Return the layers that the snapshot's `others` make. Halves pair up within one `scope`."""
+    factors: ArraysByLayer = defaultdict(dict)
+    derived: ArraysByLayer = defaultdict(dict)
+    unnamed = []
     for entry in snapshot.others:
-        square, vector = is_square(entry.array.shape), entry.array.ndim == 1 and entry.array.size
-        if (named := DERIVED.fullmatch(entry.name)) and _fits(named["role"], entry):
-            place = FIELDS.get(named["role"], "corrected"), named["side"] or ""
-            derived[named["layer"] or "", named["mark"] or "/"][place] = entry
-        elif (square or vector) and (named := (ROLE if square else DIAGONAL).fullmatch(entry.name)):
-            groups[named["layer"] or "", named["mark"] or "/"][named["role"]] = entry
-        elif entry in misnamed and not entry.model_name:
-            yield Layer(entry.name, (Axis(entry),))
-        elif (square and (alone or not _is_parameter(entry))) or (
-            snapshot.named and entry.array.ndim == 2 and entry.array.size
-        ):
-            # A 1x1 matrix is symmetric whatever it is, so only its company can tell.
-            weight = entry.role is Role.WEIGHT or (entry.array.size == 1 and mixed)
-            if alone or not (weight and entry.array.size == 1):
-                yield Layer(
-                    entry.name, (Axis(entry),), presumed=not alone, is_weight=weight and not alone
-                )
-    for key, sides in groups.items():
-        layer, mark = key
-        for a, g in ("AG", "ag", "Ag", "aG"):
-            if {a, g} <= set(sides) and sides[a].array.shape[:-2] == sides[g].array.shape[:-2]:
-                yield _layer(layer, {"A": sides.pop(a), "G": sides.pop(g)}, derived.pop(key, {}))
-        for role, entry in sides.items():
-            if alone or not _is_parameter(entry):
-                held = derived.pop(key, {})
-                block = _layer(layer, {role.upper(): entry}, held)
-                yield replace(block, presumed=not (alone or held), mate=(scope, layer, mark))
-    yield from (_layer(layer, {}, held) for (layer, _), held in derived.items())
+        if match := _match_derived(entry):
+            derived[_layer_key(match)][match["role"]] = entry
+        elif match := _match_factor(entry):
+            factors[_layer_key(match)][match["role"]] = entry
+        else:
+            unnamed.append(entry)
+
+    alone = len(snapshot.subjects) == 1
+    if alone:
+        layers = [_single(entry) for entry in unnamed if _is_matrix(entry, snapshot.named)]
+    else:
+        layers = _single_matrices(snapshot, unnamed)
+
+    # A layer's derived arrays go with the first of its pairs, or else with the first of its halves.
+    for key, by_role in factors.items():
+        pairs, halves = _pair_up(by_role)
+        for pair in pairs:
+            layers.append(_layer(key.name, pair, derived.pop(key, {})))
+        for role, entry in halves.items():
+            if not alone and _is_never_a_factor(entry):
+                continue
+            half = _layer(key.name, {role.upper(): entry}, derived.pop(key, {}))
+            presumed = not alone and not half.derived
+            layers.append(replace(half, presumed=presumed, mate=(scope, key.name, key.separator)))
+    for key, by_role in derived.items():
+        layers.append(_layer(key.name, {}, by_role))
+    return layers
 
 
-def _layer(name: str, factors: dict[str, Entry], derived: dict[tuple[str, str], Entry]) -> Layer:
-    def part(side: Side) -> Axis:
-        held: dict[str, Any] = {role: x for (role, of), x in derived.items() if of == side}
-        return Axis(factors.get(side), side, **held, exponent=-1.0)
-
-    # Nothing says what damping an inverse was taken with.
-    facts: dict[str, Any] = {"model_name": name or None, "schedule": RefreshSchedule(epsilon=None)}
-    return Layer(name, (part("A"), part("G")), corrected=derived.get(("corrected", "")), **facts)
+def _layer_key(match: re.Match[str]) -> LayerKey:
+    return LayerKey(match["layer"] or "", match["separator"] or "/")
 
 
-def _fits(role: str | None, entry: Entry) -> bool:
-    """Has it the shape that its name promises?"""
+def _match_derived(entry: Entry) -> re.Match[str] | None:
+    """Return the match of a derived array's name, if `entry` also has the shape that it implies."""
+    match = DERIVED.fullmatch(entry.name)
+    if match is None:
+        return None
     array = entry.array
-    if role in ("Q", "inverse_"):
-        return is_square(array.shape)
-    return array.size > 0 and array.ndim - (role is None) in (1, 2)
+    # Each may have a leading axis as a stack.
+    if match["role"] == CORRECTED:
+        fits = array.size > 0 and array.ndim in (2, 3)
+    elif match["role"].startswith("eigenvalues_"):
+        fits = array.size > 0 and array.ndim in (1, 2)
+    else:
+        fits = is_square(array.shape)
+    return match if fits else None
 
 
-def _is_parameter(entry: Entry) -> bool:
-    """Square, yet no factor: a known weight, moments, a mask, or a [C, 1, 1] channel scale."""
-    scale = entry.array.shape[1:] == (1, 1)
+def _match_factor(entry: Entry) -> re.Match[str] | None:
+    """Return the match of a factor's name, if `entry` also has the shape that it implies."""
+    if is_square(entry.array.shape):
+        return FACTOR.fullmatch(entry.name)
+    if entry.array.ndim == 1 and entry.array.size > 0:
+        return DIAGONAL_FACTOR.fullmatch(entry.name)
+    return None
+
+
+def _pair_up(factors: Mapping[str, Entry]) -> tuple[list[dict[str, Entry]], dict[str, Entry]]:
+    """Return the pairs {"A": ..., "G": ...} among one layer's factors, and the factors left over.
+
+    Two stacks pair only if they are of one depth.
+    """
+    pairs = []
+    halves = dict(factors)
+    for a, g in PAIRINGS:
+        if a not in halves or g not in halves:
+            continue
+        if halves[a].array.shape[:-2] == halves[g].array.shape[:-2]:
+            pairs.append({"A": halves.pop(a), "G": halves.pop(g)})
+    return pairs, halves
+
+
+def _layer(name: str, factors: Mapping[str, Entry], derived: Mapping[str, Entry]) -> Layer:
+    """Return the K-FAC layer that has `factors` by their sides, and `derived` by their roles."""
+
+    def axis(side: Side) -> Axis:
+        return Axis(
+            factors.get(side),
+            side,
+            eigenvectors=derived.get(f"Q{side}"),
+            eigenvalues=derived.get(f"eigenvalues_{side}"),
+            inverse=derived.get(f"inverse_{side}"),
+            exponent=-1.0,
+        )
+
+    return Layer(
+        name,
+        (axis("A"), axis("G")),
+        corrected=derived.get(CORRECTED),
+        model_name=name or None,
+        # Nothing says what damping an inverse was taken with.
+        schedule=RefreshSchedule(epsilon=None),
+    )
+
+
+def _single(entry: Entry) -> Layer:
+    """Return a layer whose only array is the factor `entry`."""
+    return Layer(entry.name, (Axis(entry),))
+
+
+def _is_matrix(entry: Entry, named: bool) -> bool:
+    """Return whether `entry` is square, or is any matrix that the address has `named`."""
+    array = entry.array
+    return is_square(array.shape) or (named and array.ndim == 2 and array.size > 0)
+
+
+def _single_matrices(snapshot: Snapshot, entries: list[Entry]) -> list[Layer]:
+    """Return a layer for each of `entries` that may be a factor, in a source of several arrays."""
+    hessians = misnamed_factors(snapshot)
+    has_other_shapes = any(
+        entry.array.ndim > 0 and not is_square(entry.array.shape) for entry in snapshot.others
+    )
+    layers = []
+    for entry in entries:
+        if entry in hessians and not entry.model_name:
+            layers.append(_single(entry))
+            continue
+        if not is_square(entry.array.shape) or _is_never_a_factor(entry):
+            continue
+        is_weight = entry.role is Role.WEIGHT
+        # A 1x1 matrix is symmetric whatever it is, so only its name and its company can tell.
+        if entry.array.size == 1 and (is_weight or has_other_shapes):
+            continue
+        layers.append(replace(_single(entry), presumed=True, is_weight=is_weight))
+    return layers
+
+
+def _is_never_a_factor(entry: Entry) -> bool:
+    """Return whether `entry` is a known weight, moments, a mask, or a [C, 1, 1] channel scale."""
+    is_channel_scale = entry.array.shape[1:] == (1, 1)
     return (
-        scale
+        is_channel_scale
         or bool(entry.model_name)
         or entry.role is Role.CONSTANT
         or bool(MOMENTS.search(entry.name))

@@ -1,7 +1,7 @@
 """From a Store to a Snapshot: which stored array is what, and how to name and scale it.
 
-A library's layout is a module with two functions. `find(tree)` yields each node where the
-library's structure starts, and `read(reader)` returns its Library and its Layers.
+The libraries' layouts take their arrays first. What they leave is given a role, the address narrows
+the result, plain factors are paired by name, and each layer is given its weight.
 """
 
 import os
@@ -10,11 +10,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kfac_cli.errors import InvalidParameterError
-from kfac_cli.model.layer import Entry, Layer, Library
-from kfac_cli.model.snapshot import Problem, Snapshot, Text
+from kfac_cli.model.layer import Layer, Library
+from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.store import Store
-from kfac_cli.model.tree import MEMORY, Node, NotNumbers, Unreadable
+from kfac_cli.model.tree import MEMORY, Node
 from kfac_cli.sources.layouts import flattened, plain
+from kfac_cli.sources.layouts.hessians import symmetric_weight_notes
+from kfac_cli.sources.layouts.leftovers import leftovers
 from kfac_cli.sources.layouts.libraries import (
     bergson,
     curvlinops,
@@ -29,13 +31,13 @@ from kfac_cli.sources.layouts.libraries import (
     soap,
 )
 from kfac_cli.sources.layouts.narrowing import names_only_stored_form, narrowed
-from kfac_cli.sources.layouts.reader import Layout, LayoutReader, whole_number
-from kfac_cli.sources.layouts.roles import role_of
+from kfac_cli.sources.layouts.nodes import whole_number
+from kfac_cli.sources.layouts.reader import Layout, LayoutReader, Taken
 from kfac_cli.sources.layouts.weights import with_weights
 from kfac_cli.spelling import option
 from kfac_cli.text import count, natural, some
 
-# Sought among the objects of each checkpoint, and among the files of a folder.
+# The layouts that are sought among the objects of each checkpoint.
 IN_OBJECTS: list[Layout] = [
     kfac_pytorch,
     curvlinops,
@@ -47,9 +49,10 @@ IN_OBJECTS: list[Layout] = [
     kfac_jax,
     optax_shampoo,
 ]
+# Those that are sought among the files of a folder.
 IN_FOLDERS: list[Layout] = [kronfluence, bergson]
 # Where training loops keep their step.
-STEPS = "global_step", "step", "iteration", "iter_num", "iter"
+STEP_KEYS = "global_step", "step", "iteration", "iter_num", "iter"
 
 
 class ReadOptions(NamedTuple):
@@ -60,67 +63,95 @@ class ReadOptions(NamedTuple):
     names: Sequence[str] | None = None  # of an optimiser's parameters, in its order
 
 
-def snapshot(store: Store, reading: ReadOptions) -> Snapshot:
-    """What `store` holds at its address."""
-    source, raw = store.address.text, reading.raw
-    readers, libraries, blocks = list[tuple[Layout, LayoutReader]](), list[Library](), list[Layer]()
-    for layout, reader in () if raw else _readers(store, reading):
-        library, found = layout.read(reader)
-        # A declared layout may have taken all that a library's would.
-        if reader.problems or not readers or any(block.entries for block in found):
-            readers.append((layout, reader))
-            libraries.append(library)
-            blocks += [replace(b, library=library) for b in found if b.entries or b.absent]
-    _require_named(source, reading.names, [reader.parameters for _, reader in readers])
-    leaves, owners = store.tree.leaves(), {n: x for _, c in readers for n, x in c.owners.items()}
+class _Dump(NamedTuple):
+    """What a layout read at one place."""
 
-    def with_model_name(layer: Layer) -> Layer:
-        return layer.mapped(lambda entry: replace(entry, model_name=layer.model_name))
+    reader: LayoutReader
+    library: Library
+    layers: list[Layer]
 
-    blocks = sorted(map(with_model_name, blocks), key=lambda block: natural(block.name))
-    problems = [problem for _, reader in readers for problem in reader.problems]
-    given: list[Entry | Problem] = [*problems, *(e for block in blocks for e in block.entries)]
-    used, taken = {path for x in given for path in x.stored}, {x.name for x in given}
-    near = {node for _, reader in readers for node in reader.scope.walk()}
 
-    others, beside, texts = list[Entry](), list[Entry](), list[Text]()
-    for path, node in sorted(leaves.items(), key=lambda item: natural(item[0])):
-        content, name = node.content, f"{path}~stored" if path in taken else path
-        if path in used or content is None:
-            continue
-        if isinstance(content, Unreadable):
-            facts = content.shape, content.container, node in near, content.floats
-            file = node.label if node.file and content.container else ""
-            problems.append(Problem(name, node.label, content.reason, (path,), *facts, file))
-        elif isinstance(content, NotNumbers):
-            texts.append(Text(name, node.label, content, (path,), node in near))
-        else:
-            content.name_as(node.label)
-            role = role_of(node, content)
-            entry = Entry(source, name, content, (path,), role=role, model_name=owners.get(node))
-            (beside if node in near else others).append(entry)
-    whole = Snapshot(
-        store.address,
-        libraries=tuple(dict.fromkeys(libraries)),
-        layers=tuple(blocks),
-        others=tuple(others),
-        auxiliary=tuple(beside),
-        texts=tuple(texts),
-        problems=tuple(sorted(problems, key=lambda problem: natural(problem.name))),
-        attributes={node.path: node.attributes for node in store.tree.walk() if node.attributes},
-        strays=tuple(store.strays),
-        notes=() if raw else tuple(_notes(store, bool(readers), reading)),
-        step=_step(store.tree),
-    )
-    if not raw and names_only_stored_form(whole):
-        return snapshot(store, reading._replace(raw=True))
+def snapshot(store: Store, options: ReadOptions) -> Snapshot:
+    """Return what `store` holds at its address, with a role for each array.
+
+    Raise SourceError if the address names nothing, and InvalidParameterError if `options.names`
+    fit none of the optimisers.
+    """
+    dumps = [] if options.raw else _read_dumps(store, options)
+    _require_a_name_each(store.address.text, options.names, dumps)
+    whole = _whole_snapshot(store, dumps)
+    if not options.raw:
+        if names_only_stored_form(whole):
+            return snapshot(store, options._replace(raw=True))
+        whole = replace(whole, notes=tuple(_notes(store, options, recognised=bool(dumps))))
+
+    part = narrowed(whole, store.lone)
+    part = plain.with_layers(part, store.lone)
     weight_paths: dict[str, str] = {}
-    for _, reader in readers:
-        weight_paths.update(reader.weight_paths)
-    return with_weights(plain.with_blocks(narrowed(whole, store.lone), store.lone), weight_paths)
+    for dump in dumps:
+        weight_paths.update(dump.reader.weight_paths)
+    part = with_weights(part, weight_paths)
+    return replace(part, notes=(*part.notes, *symmetric_weight_notes(part)))
 
 
-def _require_named(source: str, names: Sequence[str] | None, counts: list[int]) -> None:
+def _read_dumps(store: Store, options: ReadOptions) -> list[_Dump]:
+    """Return what each layout reads wherever it finds its library's structure."""
+    dumps: list[_Dump] = []
+    for layout, reader in _readers(store, options):
+        library, layers = layout.read(reader)
+        took_something = bool(reader.problems) or any(layer.entries for layer in layers)
+        # A declared layout, which comes first, may have taken all that a library's would.
+        if dumps and not took_something:
+            continue
+        kept = [_labelled(layer, library) for layer in layers if layer.entries or layer.absent]
+        dumps.append(_Dump(reader, library, kept))
+    return dumps
+
+
+def _labelled(layer: Layer, library: Library) -> Layer:
+    """Return `layer` with its library, and with its model name on each of its arrays."""
+    named = layer.mapped(lambda entry: replace(entry, model_name=layer.model_name))
+    return replace(named, library=library)
+
+
+def _readers(store: Store, options: ReadOptions) -> Iterator[tuple[Layout, LayoutReader]]:
+    """Yield each layout that is found with a reader for that place, the declared ones first."""
+    tree = store.tree
+    taken = Taken()
+
+    def reader_at(root: Node, scope: Node, home: Node) -> LayoutReader:
+        return LayoutReader(store.address.text, root, scope, home, taken, options.names)
+
+    for layout in options.declared:
+        for root in layout.find(tree):
+            yield layout, reader_at(root, scope=root.top, home=root)
+
+    checkpoints = [node for node in tree.walk() if node.file and node.file.objects]
+    for file in checkpoints:
+        flattened.nest(file, lambda nested: len(_layouts_in(nested)))
+        matches = _layouts_in(file)
+        for layout, root in matches:
+            # Two optimisers in one checkpoint are told apart by their paths.
+            home = root if len(matches) > 1 else file
+            yield layout, reader_at(root, scope=file, home=home)
+
+    if tree.file and tree.file.kind in ("folder", MEMORY):
+        for layout in IN_FOLDERS:
+            for root in layout.find(tree):
+                yield layout, reader_at(root, scope=root, home=root)
+
+
+def _layouts_in(file: Node) -> list[tuple[Layout, Node]]:
+    """Return each layout that is found in `file` itself, with the node where it starts."""
+    matches: list[tuple[Layout, Node]] = []
+    for layout in IN_OBJECTS:
+        matches += [(layout, root) for root in layout.find(file) if root.top is file]
+    return matches
+
+
+def _require_a_name_each(source: str, names: Sequence[str] | None, dumps: list[_Dump]) -> None:
+    """Raise InvalidParameterError if there are optimisers, and `names` fit none of them."""
+    counts = [dump.reader.parameter_count for dump in dumps]
     if names is not None and any(counts) and len(names) not in counts:
         raise InvalidParameterError(
             f"{option('names')} has {count(len(names), 'name')}, but the optimiser in {source} has "
@@ -128,48 +159,49 @@ def _require_named(source: str, names: Sequence[str] | None, counts: list[int]) 
         )
 
 
-def _step(tree: Node) -> int | None:
+def _whole_snapshot(store: Store, dumps: list[_Dump]) -> Snapshot:
+    """Return all that `store` holds, whatever its address names. Only `dumps` give it layers."""
+    layers = [layer for dump in dumps for layer in dump.layers]
+    entries = [entry for layer in layers for entry in layer.entries]
+    problems = [problem for dump in dumps for problem in dump.reader.problems]
+    left = leftovers(store, [dump.reader for dump in dumps], taken=[*entries, *problems])
+    problems += left.problems
+    return Snapshot(
+        store.address,
+        libraries=tuple(dict.fromkeys(dump.library for dump in dumps)),
+        layers=tuple(sorted(layers, key=lambda layer: natural(layer.name))),
+        others=tuple(left.others),
+        auxiliary=tuple(left.auxiliary),
+        texts=tuple(left.texts),
+        problems=tuple(sorted(problems, key=lambda problem: natural(problem.name))),
+        attributes={node.path: node.attributes for node in store.tree.walk() if node.attributes},
+        strays=tuple(store.strays),
+        step=_training_step(store.tree),
+    )
+
+
+def _training_step(tree: Node) -> int | None:
+    """Return the step that is saved at the top of the source, or of a file directly in it."""
     files = [tree, *(node for node in tree if node.file)]
-    steps = (whole_number(file[key]) for key in STEPS for file in files)
-    return next((step for step in steps if step is not None), None)
+    for key in STEP_KEYS:
+        for file in files:
+            step = whole_number(file[key])
+            if step is not None:
+                return step
+    return None
 
 
-def _readers(store: Store, reading: ReadOptions) -> Iterator[tuple[Layout, LayoutReader]]:
-    source, taken = store.address.text, set[Node | str]()
-    for layout in reading.declared:
-        for root in layout.find(store.tree):
-            yield layout, LayoutReader(source, root, root.top, root, taken, reading.names)
-    for file in [node for node in store.tree.walk() if node.file and node.file.objects]:
-        flattened.nest(file, lambda tree: len(_matches(tree)))
-        found = _matches(file)
-        # Two optimisers in one checkpoint, or runs in one folder, are told apart by their paths.
-        for layout, root in found:
-            yield (
-                layout,
-                LayoutReader(source, root, file, root if found[1:] else file, taken, reading.names),
-            )
-    if store.tree.file and store.tree.file.kind in ("folder", MEMORY):
-        for layout in IN_FOLDERS:
-            yield from (
-                (layout, LayoutReader(source, n, n, n, taken)) for n in layout.find(store.tree)
-            )
+def _notes(store: Store, options: ReadOptions, recognised: bool) -> Iterator[str]:
+    """Yield what the user should know of how the source was read.
 
-
-def _matches(file: Node) -> list[tuple[Layout, Node]]:
-    return [
-        (layout, root) for layout in IN_OBJECTS for root in layout.find(file) if root.top is file
-    ]
-
-
-def _notes(store: Store, recognised: bool, reading: ReadOptions) -> Iterator[str]:
+    `recognised` says that some layout was found in it.
+    """
     path = store.address.path
     if store.strays and not recognised:
-        files = count(len(store.strays), "file")
-        yield (
-            f"{path}: passed over {files} that kfac does not read: "
-            f"{some((os.path.basename(x.path) for x in store.strays), 3)}."
-        )
-    if reading.declared and not recognised:
+        names = [os.path.basename(stray.path) for stray in store.strays]
+        files = count(len(names), "file")
+        yield f"{path}: passed over {files} that kfac does not read: {some(names, 3)}."
+    if options.declared and not recognised:
         yield f"{store.address.text}: no array matches the patterns of the config's layouts."
-    if kronfluence.is_part(path) or bergson.is_part(path):
+    if kronfluence.is_file_of_sums(path) or bergson.is_file_of_sums(path):
         yield f"{path} holds undivided sums. Give its dump's folder to get the factors."

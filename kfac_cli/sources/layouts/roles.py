@@ -1,6 +1,7 @@
 """What an array outside the curvature is, as far as its place and its name say."""
 
 import re
+from itertools import islice
 
 from kfac_cli.model.arrays import LazyArray
 from kfac_cli.model.layer import Role
@@ -16,9 +17,13 @@ SETTING = re.compile(
     r"|(^|[/._])(best\w*|kth_value|min_vals?|max_vals?)$",
     re.I,
 )
+# A state dict shows a weight among its first keys. Looking at every sibling of every scalar would
+# take quadratic time.
+MOST_SIBLINGS = 1000
 
 
 def role_of(node: Node, array: LazyArray) -> Role:
+    """Return the role of the `array` at `node`, from its path and its shape. No value is read."""
     path = node.path
     if SETTING.search(path) and not WEIGHT.search(path) and array.ndim < 2:
         return Role.CONSTANT
@@ -31,8 +36,14 @@ def role_of(node: Node, array: LazyArray) -> Role:
         return Role.WEIGHT
     if MASK.search(path):
         return Role.CONSTANT
-    if array.ndim or not node.origin.objects or MODEL.search(path) or "loss" in node.key.lower():
-        return Role.UNKNOWN
-    # A checkpoint's own scalar, unless it is one of a model's parameters or buffers.
-    siblings = (sibling for sibling, _ in zip(node.parent, range(1000), strict=False))
-    return Role.UNKNOWN if any(WEIGHT.search(x.key) for x in siblings) else Role.CONSTANT
+    if array.ndim == 0 and _is_checkpoint_setting(node):
+        return Role.CONSTANT
+    return Role.UNKNOWN
+
+
+def _is_checkpoint_setting(scalar: Node) -> bool:
+    """Return whether a scalar is a checkpoint's own, and neither a loss nor a part of a model."""
+    if not scalar.origin.objects or MODEL.search(scalar.path) or "loss" in scalar.key.lower():
+        return False
+    siblings = islice(scalar.parent, MOST_SIBLINGS)
+    return not any(WEIGHT.search(sibling.key) for sibling in siblings)

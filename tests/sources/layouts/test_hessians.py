@@ -8,6 +8,7 @@ import kfac_cli as k
 from tests.support import gram, noise, save_h5, with_spectrum
 
 INDEFINITE = with_spectrum([-1.0, *range(1, 12)])
+BIASES = {"a.bias": noise(12), "b.bias": noise(12)}
 
 
 def errors(source):
@@ -70,3 +71,36 @@ def test_a_wide_hessian_whose_first_features_are_dead_and_a_stack(kfac):
     wide[300:, 300:] = INDEFINITE
     save_h5("f.h5", {"q.weight": wide, "experts.weight": [gram(12), INDEFINITE]})
     assert errors("f.h5") == {("indefinite", "q.weight"), ("indefinite", "experts.weight/1")}
+
+
+def weight_notes(source):
+    notes = k.check(source, allow_empty=True).messages("note")
+    return [note for note in notes if "symmetric" in note]
+
+
+def test_a_symmetric_matrix_that_is_taken_for_a_weight_is_named_with_a_way_to_judge_it(kfac):
+    model = {"q.weight": INDEFINITE, "k.weight": noise(12, 12), "v.weight": np.eye(12)}
+    save_h5("f.h5", {f"model/{name}": array for name, array in model.items()} | {"m": gram(3)})
+    (note,) = weight_notes("f.h5")
+    assert "model/q.weight is symmetric" in note
+    assert "k.weight" not in note
+    assert "v.weight" not in note
+
+    run = kfac("check f.h5")
+    assert run.code == 0
+    assert "model/q.weight is symmetric" in run.out + run.err
+
+    advised = note.rpartition("as in ")[2].removesuffix(".")
+    assert errors(advised) == {("indefinite", "model/q.weight")}
+    assert not weight_notes(advised)
+
+
+def test_one_note_names_all_symmetric_weights_of_an_object():
+    (note,) = weight_notes({"a.weight": INDEFINITE, "b.weight": gram(12)} | BIASES)
+    assert "a.weight, b.weight are symmetric" in note
+    assert note.endswith("give it as a source of its own.")
+
+
+def test_there_is_no_note_on_ordinary_weights_or_on_hessians_that_are_judged():
+    assert not weight_notes({"a.weight": noise(12, 12), "b.weight": np.zeros((12, 12))} | BIASES)
+    assert not weight_notes({"a.weight": INDEFINITE, "b.weight": gram(12)})

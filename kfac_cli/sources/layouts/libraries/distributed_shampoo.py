@@ -1,4 +1,7 @@
-"""Distributed Shampoo: `.../shampoo/factor_matrices/<j>`, and what its three modes derive."""
+"""Distributed Shampoo: `.../shampoo/factor_matrices/<j>`, and what its three modes derive.
+
+It cuts a large parameter into blocks, `state/<parameter>/block_<i>`. Each block is a Layer here.
+"""
 
 import math
 import re
@@ -9,137 +12,190 @@ from kfac_cli.model.layer import Axis, Layer, Library
 from kfac_cli.model.schedule import RefreshSchedule
 from kfac_cli.model.tree import Content, Node, Unreadable
 from kfac_cli.model.views import Triangle
-from kfac_cli.sources.layouts.optimiser import (
-    Parameter,
-    momentum_shape,
-    numbered,
-    parameters,
-    shape_of,
-)
-from kfac_cli.sources.layouts.reader import CORRECTED, RAW, LayoutReader, whole_number
+from kfac_cli.sources.layouts.nodes import numbered, shape_of, whole_number
+from kfac_cli.sources.layouts.optimiser import Parameter, momentum_shape, parameters
+from kfac_cli.sources.layouts.reader import CORRECTED, RAW_ADVICE, LayoutReader
 
-# The settings whose arithmetic is known. Any other gets only the tests that need none.
-CONFIGS = re.compile(
+# The classes of config whose arithmetic is known. Any other gets only the tests that need none.
+# A config that was saved as a dict, or not at all, is taken for the default.
+KNOWN_CONFIGS = re.compile(
     r"(RootInv|Eigendecomposed|EigenvalueCorrected)?(KL)?ShampooPreconditionerConfig|dict|"
 )
-DIRECT = re.compile(r"Eigen(Config|hEigendecompositionConfig)|Eigh\w+|dict|")
+# The classes of solver that reach their answer in one refresh.
+DIRECT_SOLVERS = re.compile(r"Eigen(Config|hEigendecompositionConfig)|Eigh\w+|dict|")
 
 
 def find(tree: Node) -> Iterator[Node]:
-    if any(map(_factors, tree.holding("shampoo"))):
+    """Yield `tree` itself if any block lies under it, as blocks may be saved with no optimiser."""
+    if _blocks(tree):
         yield tree
 
 
 def read(reader: LayoutReader) -> tuple[Library, list[Layer]]:
-    homes = [*filter(_factors, reader.root.holding("shampoo"))]
-    roots = {home.parent.parent.parent: None for home in homes if home.parent.parent.key == "state"}
-    owners = {p.state: p for root in roots for p in parameters(reader, root, _shape)}
+    """Return the library, and a layer for each block of each parameter."""
+    blocks = _blocks(reader.root)
+    by_state = _parameters_by_state(reader, blocks)
     # Earlier versions keep a group's counter with its first parameter alone.
-    steps = {p.group: p.state["step"] for p in owners.values() if p.state["step"]}
-    blocks = []
-    for home in homes:
-        owner = owners.get(home.parent) or Parameter(home.parent, Node())
-        step = whole_number(owner.state["step"] or steps.get(owner.group, Node()))
-        blocks.append(_block(reader, home, owner, _schedule(owner.group, step)))
-    packed = sum(isinstance(e.array, Triangle) for block in blocks for e in block.covariances)
-    action = f"{packed} upper triangles unpacked" if packed else "factors as stored"
-    return Library("Distributed Shampoo", action), blocks
+    group_steps: dict[Node, Node] = {}
+    for parameter in by_state.values():
+        if parameter.state["step"]:
+            group_steps[parameter.group] = parameter.state["step"]
+
+    layers = []
+    for block in blocks:
+        parameter = by_state.get(block.parent) or Parameter(block.parent, Node())
+        step = parameter.state["step"] or group_steps.get(parameter.group, Node())
+        schedule = _schedule(parameter.group, whole_number(step))
+        layers.append(_layer(reader, block, parameter, schedule))
+
+    factors = [entry for layer in layers for entry in layer.covariances]
+    packed = [entry for entry in factors if isinstance(entry.array, Triangle)]
+    action = f"{len(packed)} upper triangles unpacked" if packed else "factors as stored"
+    return Library("Distributed Shampoo", action), layers
 
 
-def _block(
-    reader: LayoutReader, home: Node, parameter: Parameter, schedule: RefreshSchedule
-) -> Layer:
-    held = home["shampoo"]
-    exponents, parts = _exponents(home, parameter.group) if schedule.decay else [], []
-    for j, node in enumerate(_factors(home)):
-        root = held["inv_factor_matrices"][node.key]
-        part = Axis(
-            reader.square(node, array=_unpacked(node.content)),
-            eigenvectors=reader.square(held["factor_matrices_eigenvectors"][node.key]),
-            eigenvalues=reader.take(held["factor_matrices_eigenvalues"][node.key]),
-            inverse=reader.square(root, array=_unpacked(root.content)),
-            exponent=exponents[j] if len(exponents) == len(_factors(home)) else None,
-        )
-        parts.append(part)
-    # It multiplies gradients in their own type, however wide the sum that it adds them to.
-    terms = getattr(home["filtered_grad"].content, "dtype", None)
-    corrected = reader.take(held[CORRECTED])
-    return parameter.block(home, parts, corrected=corrected, schedule=schedule, summed_in=terms)
-
-
-def _schedule(group: Node, step: int | None) -> RefreshSchedule:
-    config = group["preconditioner_config"]
-    solver = config["amortized_computation_config"]
-    if (
-        not CONFIGS.fullmatch(_kind(config))
-        or "Pseudo" in solver["rank_deficient_stability_config"].kind
-    ):
-        return RefreshSchedule(lags=True, step=step, epsilon=None, iterative=True)
-    period = whole_number(group["precondition_frequency"])
-    start = group["start_preconditioning_step"]
-    # Given a tolerance, an eigensolver skips the refreshes that would change little.
-    skips = "Eigen" in solver.kind and bool(solver["tolerance"].number)
-    # An infinite start, which is no number here, turns preconditioning off.
-    timed = not skips and (not start or start.number is not None)
-    return RefreshSchedule(
-        lags=True,
-        step=step,
-        period=period if timed else None,
-        start=whole_number(start) or period or 0,
-        decay=group["betas/1"].number,
-        debiased=group["use_bias_correction"].value is not False
-        and not config["drop_weighting_factor_on_gsquare"].value,
-        epsilon=group["epsilon"].number,
-        relative_epsilon=solver["rel_epsilon"].number or 0.0,
-        scaled=bool(config["use_trace_scaling"].value),
-        iterative=not DIRECT.fullmatch(_kind(solver)),
-    )
-
-
-def _exponents(home: Node, group: Node) -> list[float]:
-    """One for each factor, or none where they cannot be told."""
-    overrides, count = group["preconditioner_config/inverse_exponent_override"], len(_factors(home))
-    # Earlier versions' ways to change the exponent.
-    older = group["inv_root_override"], group["preconditioner_config/ignored_dims"]
-    if any(x.value or x.children for x in older) or group["exponent_multiplier"].value not in (
-        None,
-        1,
-    ):
-        return []
-    if not overrides.children:
-        return [-1 / (2 * count)] * count
-    if not (order := len(momentum_shape(home) or shape_of(home["adagrad"]) or ())):
-        return []
-    given = [overrides[order][axis] or overrides[order] for axis in range(order)]
-    chosen = (1 / (2 * order) if x.number is None else x.number for x in given)
-    return [-exponent for exponent in chosen if exponent]  # an axis with exponent 0 has no factor
-
-
-def _kind(node: Node) -> str:
-    return node.kind.rpartition(".")[2]
+def _blocks(tree: Node) -> list[Node]:
+    """Return the blocks at or under `tree` that have factors."""
+    return [node for node in tree.holding("shampoo") if _factors(node)]
 
 
 def _factors(block: Node) -> list[Node]:
     return [node for node in numbered(block["shampoo/factor_matrices"]) if node.content]
 
 
-def _shape(state: Node) -> Shape | None:
-    """That of its one block, or else the number of entries in them all."""
-    shapes = []
-    for home in (node for node in state if "block_" in node.key):
-        factors = (
-            getattr(_unpacked(node.content), "shape", None) or (0,) for node in _factors(home)
+def _parameters_by_state(reader: LayoutReader, blocks: list[Node]) -> dict[Node, Parameter]:
+    """Return the parameters of every optimiser that one of `blocks` lies in."""
+    containers = [block.parent.parent for block in blocks]
+    optimisers = dict.fromkeys(node.parent for node in containers if node.key == "state")
+    by_state = {}
+    for optimiser in optimisers:
+        for parameter in parameters(reader, optimiser, _parameter_shape):
+            by_state[parameter.state] = parameter
+    return by_state
+
+
+def _layer(
+    reader: LayoutReader, block: Node, parameter: Parameter, schedule: RefreshSchedule
+) -> Layer:
+    """Return the layer of one block, with an axis for each of its factors."""
+    shampoo = block["shampoo"]
+    factors = _factors(block)
+    # The decay is known only where the settings were saved and understood.
+    exponents = _exponents(block, parameter.group) if schedule.decay else []
+    knows_exponents = len(exponents) == len(factors)
+
+    axes = []
+    for index, factor in enumerate(factors):
+        inverse = shampoo["inv_factor_matrices"][factor.key]
+        axis = Axis(
+            reader.square(factor, array=_unpacked(factor.content)),
+            eigenvectors=reader.square(shampoo["factor_matrices_eigenvectors"][factor.key]),
+            eigenvalues=reader.take(shampoo["factor_matrices_eigenvalues"][factor.key]),
+            inverse=reader.square(inverse, array=_unpacked(inverse.content)),
+            exponent=exponents[index] if knows_exponents else None,
         )
-        shapes.append(momentum_shape(home) or tuple(shape[0] for shape in factors))
+        axes.append(axis)
+
+    # It multiplies gradients in their own type, however wide the sum that it adds them to.
+    gradient = block["filtered_grad"].content
+    summed_in = gradient.dtype if isinstance(gradient, LazyArray) else None
+    corrected = reader.take(shampoo[CORRECTED])
+    return parameter.layer(block, axes, corrected=corrected, schedule=schedule, summed_in=summed_in)
+
+
+def _schedule(group: Node, step: int | None) -> RefreshSchedule:
+    """Return the schedule that a parameter group's settings describe."""
+    config = group["preconditioner_config"]
+    solver = config["amortized_computation_config"]
+    uses_pseudo_inverse = "Pseudo" in solver["rank_deficient_stability_config"].kind
+    if uses_pseudo_inverse or not KNOWN_CONFIGS.fullmatch(_class_name(config)):
+        return RefreshSchedule(lags=True, step=step, epsilon=None, iterative=True)
+
+    period = whole_number(group["precondition_frequency"])
+    start = group["start_preconditioning_step"]
+    # Given a tolerance, an eigensolver skips the refreshes that would change little.
+    skips_refreshes = "Eigen" in solver.kind and bool(solver["tolerance"].number)
+    # An infinite start, which is no number here, turns preconditioning off.
+    never_starts = bool(start) and start.number is None
+    corrects_bias = group["use_bias_correction"].value is not False
+    return RefreshSchedule(
+        lags=True,
+        step=step,
+        period=None if skips_refreshes or never_starts else period,
+        start=whole_number(start) or period or 0,
+        decay=group["betas/1"].number,
+        debiased=corrects_bias and not config["drop_weighting_factor_on_gsquare"].value,
+        epsilon=group["epsilon"].number,
+        relative_epsilon=solver["rel_epsilon"].number or 0.0,
+        scaled=bool(config["use_trace_scaling"].value),
+        iterative=not DIRECT_SOLVERS.fullmatch(_class_name(solver)),
+    )
+
+
+def _class_name(node: Node) -> str:
+    return node.kind.rpartition(".")[2]
+
+
+def _exponents(block: Node, group: Node) -> list[float]:
+    """Return the exponent of each of a block's roots, or nothing where they cannot be told.
+
+    For a block with k axes it is -1 / (2 k), unless the settings override it.
+    """
+    if _uses_earlier_overrides(group):
+        return []
+    overrides = group["preconditioner_config/inverse_exponent_override"]
+    if not overrides.children:
+        order = len(_factors(block))
+        return [-1 / (2 * order)] * order
+
+    # An override is given by the block's order, and then for all of its axes or for each.
+    order = len(momentum_shape(block) or shape_of(block["adagrad"]) or ())
+    exponents = []
+    for axis in range(order):
+        override = overrides[order][axis] or overrides[order]
+        magnitude = 1 / (2 * order) if override.number is None else override.number
+        # An axis whose exponent is 0 has no factor.
+        if magnitude:
+            exponents.append(-magnitude)
+    return exponents
+
+
+def _uses_earlier_overrides(group: Node) -> bool:
+    """Return whether the exponents are changed by a setting that only earlier versions have."""
+    for setting in (group["inv_root_override"], group["preconditioner_config/ignored_dims"]):
+        if setting.value or setting.children:
+            return True
+    return group["exponent_multiplier"].value not in (None, 1)
+
+
+def _parameter_shape(state: Node) -> Shape | None:
+    """Return the shape of a parameter's one block, or else the number of entries in them all."""
+    shapes = [_block_shape(node) for node in state if "block_" in node.key]
     if not shapes or not all(shapes):
         return None
-    return (sum(map(math.prod, shapes)),) if shapes[1:] else shapes[0]
+    if len(shapes) == 1:
+        return shapes[0]
+    return (sum(math.prod(shape) for shape in shapes),)
 
 
-def _unpacked(packed: Content | None) -> Content | None:
-    if not isinstance(packed, LazyArray) or packed.ndim != 1:
-        return packed
-    if (width := triangle_width(packed.size)) is None:
-        why = f"its {packed.size} entries are not the upper triangle of a square matrix."
-        return Unreadable(f"{why} {RAW}")
-    return Triangle(packed, width)
+def _block_shape(block: Node) -> Shape:
+    """Return the shape of a block's momentum, or else the widths of its factors, 0 if unknown."""
+    if shape := momentum_shape(block):
+        return shape
+    widths = []
+    for node in _factors(block):
+        factor = _unpacked(node.content)
+        shape = factor.shape if isinstance(factor, LazyArray | Unreadable) else None
+        widths.append(shape[0] if shape else 0)
+    return tuple(widths)
+
+
+def _unpacked(content: Content | None) -> Content | None:
+    """Return an upper triangle [n (n + 1) / 2] as a matrix [n, n], and anything else as it is."""
+    if not isinstance(content, LazyArray) or content.ndim != 1:
+        return content
+    width = triangle_width(content.size)
+    if width is None:
+        reason = f"its {content.size} entries are not the upper triangle of a square matrix."
+        return Unreadable(f"{reason} {RAW_ADVICE}")
+    return Triangle(content, width)

@@ -10,52 +10,84 @@ from kfac_cli.model.arrays import Shape, is_square
 from kfac_cli.model.layer import Axis, Layer, Library, Packing
 from kfac_cli.model.schedule import RefreshSchedule
 from kfac_cli.model.tree import Node
-from kfac_cli.sources.layouts.optimiser import numbered, parameters, shape_of, states_with
-from kfac_cli.sources.layouts.reader import LayoutReader, whole_number
+from kfac_cli.sources.layouts.nodes import numbered, shape_of, whole_number
+from kfac_cli.sources.layouts.optimiser import Parameter, optimisers_with, parameters
+from kfac_cli.sources.layouts.reader import LayoutReader
 
 LIBRARY = Library("HeavyBall", "SOAP's GG and Q, or PSGD's triangular Q, as stored")
-KEY = re.compile(r"(?:scale|update)_by_(\w*(?:soap|shampoo|psgd)\w*?)_(GG|Q|exp_avg_sq)_\d+")
+KEY = re.compile(r"(?:scale|update)_by_\w*(?:soap|shampoo|psgd)\w*?_(?P<role>GG|Q|exp_avg_sq)_\d+")
 
 
 def find(tree: Node) -> Iterator[Node]:
-    return states_with(tree, lambda state: any("Q" in _held(piece) for piece in state))
+    """Yield each optimiser in which a piece of some parameter has a Q."""
+    return optimisers_with(tree, lambda state: any("Q" in _by_role(piece) for piece in state))
 
 
 def read(reader: LayoutReader) -> tuple[Library, list[Layer]]:
-    blocks = []
-    for parameter in parameters(reader, reader.root, _shape):
-        # Its first call only sets up. The refresh period is a pickled function, which is not run.
-        calls = whole_number(parameter.group["step_count"])
-        schedule = RefreshSchedule(True, calls and calls - 1, iterative=True)
+    """Return the library, and a layer for each piece of each parameter."""
+    layers = []
+    for parameter in parameters(reader, reader.root, _parameter_shape):
+        schedule = _schedule(parameter)
         for piece in parameter.state:
-            held = _held(piece)
-            if "GG" in held and "Q" in held:
-                parts = [
-                    Axis(reader.matrices(node), eigenvectors=reader.matrices(held["Q"][node.key]))
-                    for node in numbered(held["GG"])
-                ]
-                second = reader.take(held["exp_avg_sq"]) if "exp_avg_sq" in held else None
-                blocks.append(parameter.block(piece, parts, corrected=second, schedule=schedule))
-            elif "Q" in held and "psgd" in held["Q"].key:
-                parts = [_triangle(reader, axis) for axis in numbered(held["Q"])]
-                blocks.append(parameter.block(piece, parts, schedule=schedule))
-    return LIBRARY, blocks
+            nodes = _by_role(piece)
+            if "Q" not in nodes:
+                continue
+            if "GG" in nodes:
+                axes = _soap_axes(reader, nodes["GG"], nodes["Q"])
+                corrected = reader.take(nodes["exp_avg_sq"]) if "exp_avg_sq" in nodes else None
+                layers.append(parameter.layer(piece, axes, corrected=corrected, schedule=schedule))
+            elif "psgd" in nodes["Q"].key:
+                axes = [_psgd_axis(reader, node) for node in numbered(nodes["Q"])]
+                layers.append(parameter.layer(piece, axes, schedule=schedule))
+    return LIBRARY, layers
 
 
-def _held(piece: Node) -> dict[str, Node]:
-    return {found[2]: node for node in piece if (found := KEY.fullmatch(node.key))}
+def _by_role(piece: Node) -> dict[str, Node]:
+    """Return those of "GG", "Q" and "exp_avg_sq" that a piece of a parameter has."""
+    nodes = {}
+    for node in piece:
+        if match := KEY.fullmatch(node.key):
+            nodes[match["role"]] = node
+    return nodes
 
 
-def _triangle(reader: LayoutReader, axis: Node) -> Axis:
-    """An axis holds (shape, rows) or (None, diagonal), or else the array itself."""
-    shape = shape_of(axis) or ()
-    whole: Packing = "square" if len(shape) == 3 and is_square(shape) else "diagonal"
-    packing: Packing = "rows" if axis[0].children else whole
-    return Axis(triangle=reader.take(axis if axis.content else axis[1]), packing=packing)
+def _schedule(parameter: Parameter) -> RefreshSchedule:
+    """Return a schedule with no period, as that is saved as a function, which is never run."""
+    step = whole_number(parameter.group["step_count"])
+    if step:
+        step -= 1  # the first call only sets up
+    return RefreshSchedule(lags=True, step=step, iterative=True)
 
 
-def _shape(state: Node) -> Shape | None:
-    """A momentum's, which has the parameter's entries unless that was split into pieces."""
+def _soap_axes(reader: LayoutReader, factors: Node, eigenvectors: Node) -> list[Axis]:
+    """Return an axis for each item of the list `factors`, with its item of `eigenvectors`."""
+    return [
+        Axis(reader.matrices(factor), eigenvectors=reader.matrices(eigenvectors[factor.key]))
+        for factor in numbered(factors)
+    ]
+
+
+def _psgd_axis(reader: LayoutReader, node: Node) -> Axis:
+    """Return the axis for an item of Q: (shape, rows), (None, diagonal), or the array itself."""
+    shape = shape_of(node) or ()
+    packing: Packing
+    if node[0].children:
+        packing = "rows"
+    elif len(shape) == 3 and is_square(shape):
+        packing = "square"
+    else:
+        packing = "diagonal"
+    triangle = node if node.content else node[1]
+    return Axis(triangle=reader.take(triangle), packing=packing)
+
+
+def _parameter_shape(state: Node) -> Shape | None:
+    """Return the shape of a parameter's momentum, or None if it was split into pieces."""
     pieces = numbered(state)
-    found = (shape_of(node) for piece in pieces for node in piece if "exp_avg" in node.key)
-    return next(filter(None, found), None) if len(pieces) == 1 else None
+    if len(pieces) != 1:
+        return None
+    for node in pieces[0]:
+        shape = shape_of(node)
+        if shape and "exp_avg" in node.key:
+            return shape
+    return None

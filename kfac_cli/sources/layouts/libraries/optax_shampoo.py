@@ -8,45 +8,55 @@ from collections.abc import Iterator
 from kfac_cli.model.layer import Axis, Layer, Library
 from kfac_cli.model.schedule import RefreshSchedule
 from kfac_cli.model.tree import Node
-from kfac_cli.sources.layouts.optimiser import numbered
-from kfac_cli.sources.layouts.reader import LayoutReader, whole_number
+from kfac_cli.sources.layouts.nodes import numbered, whole_number
+from kfac_cli.sources.layouts.reader import LayoutReader
 
 LIBRARY = Library("optax Distributed Shampoo", "statistics as stored")
+# A pickle keeps only the positions of the fields of these named tuples.
+NAMED_TUPLES = ".ShampooState", ".ParameterStats"
+POSITIONS = {"count": 0, "stats": 1, "statistics": 1, "preconditioners": 2}
 
 
 def find(tree: Node) -> Iterator[Node]:
-    roots = (x for x in tree.walk() if "stats" in x.children or x.kind.endswith(".ShampooState"))
-    return (root for root in roots if any(_states(root)))
+    """Yield each optimiser's state that has statistics for some parameter."""
+    for node in tree.walk():
+        may_be_state = "stats" in node.children or node.kind.endswith(".ShampooState")
+        if may_be_state and any(_parameter_states(node)):
+            yield node
 
 
 def read(reader: LayoutReader) -> tuple[Library, list[Layer]]:
-    stats, blocks = _field(reader.root, "stats", 1), []
-    schedule = RefreshSchedule(
-        True, whole_number(_field(reader.root, "count", 0)), epsilon=None, iterative=True
-    )
-    for state in _states(reader.root):
-        roots = _field(state, "preconditioners", 2)
-        parts = tuple(
-            Axis(reader.square(node), inverse=reader.square(roots[node.key]))
-            for node in numbered(_field(state, "statistics", 1))
+    """Return the library, and a layer for each parameter that has statistics."""
+    stats = _field(reader.root, "stats")
+    step = whole_number(_field(reader.root, "count"))
+    schedule = RefreshSchedule(lags=True, step=step, epsilon=None, iterative=True)
+
+    layers = []
+    for state in _parameter_states(reader.root):
+        inverses = _field(state, "preconditioners")
+        axes = tuple(
+            Axis(reader.square(factor), inverse=reader.square(inverses[factor.key]))
+            for factor in numbered(_field(state, "statistics"))
         )
-        layer = stats.path_to(state).removeprefix("params/").replace("/", ".")
-        reader.owners |= dict.fromkeys(state.walk(), layer) if layer else {}
-        blocks.append(Layer(state.path, parts, model_name=layer or None, schedule=schedule))
-    return LIBRARY, blocks
+        name = stats.path_to(state).removeprefix("params/").replace("/", ".")
+        if name:
+            reader.model_names.update(dict.fromkeys(state.walk(), name))
+        layers.append(Layer(state.path, axes, model_name=name or None, schedule=schedule))
+    return LIBRARY, layers
 
 
-def _field(node: Node, name: str, position: int) -> Node:
-    """A pickle keeps only the positions of a named tuple's fields."""
-    named_tuple = node.kind.endswith((".ShampooState", ".ParameterStats")) and not node[name]
-    return node[position if named_tuple else name]
+def _field(node: Node, name: str) -> Node:
+    """Return a field by its name, or by its position if `node` is a pickled named tuple."""
+    if node.kind.endswith(NAMED_TUPLES) and not node[name]:
+        return node[POSITIONS[name]]
+    return node[name]
 
 
-def _states(root: Node) -> Iterator[Node]:
-    for node in _field(root, "stats", 1).walk():
-        if (
-            node.children
-            and _field(node, "statistics", 1)[0].content
-            and _field(node, "preconditioners", 2)
-        ):
+def _parameter_states(root: Node) -> Iterator[Node]:
+    """Yield the state of each parameter that has both statistics and preconditioners."""
+    for node in _field(root, "stats").walk():
+        if not node.children:
+            continue
+        first_factor = _field(node, "statistics")[0]
+        if first_factor.content and _field(node, "preconditioners"):
             yield node

@@ -4,99 +4,119 @@ import re
 from collections.abc import Iterator
 
 from kfac_cli.model.arrays import Shape
-from kfac_cli.model.layer import Axis, Layer, Library
+from kfac_cli.model.layer import Axis, Layer, Library, Packing
 from kfac_cli.model.schedule import RefreshSchedule
 from kfac_cli.model.tree import Node
+from kfac_cli.sources.layouts.nodes import axes_of, numbered, rows_of, whole_number
 from kfac_cli.sources.layouts.optimiser import (
     Parameter,
     momentum_shape,
-    numbered,
+    optimisers_with,
     parameters,
-    shape_of,
-    states_with,
 )
-from kfac_cli.sources.layouts.reader import LayoutReader, whole_number
+from kfac_cli.sources.layouts.reader import LayoutReader
 
-# The second spelling is that of torch-optimizer, whose exponent is twice as large.
-FACTOR = re.compile(r"pre(_?)cond_\d+")
+# `pre_cond_0`, or else `precond_0` for torch-optimizer, whose exponent is twice as large.
+SHAMPOO_FACTOR = re.compile(r"pre_?cond_\d+")
 
 
 def find(tree: Node) -> Iterator[Node]:
-    return states_with(tree, lambda state: _sums(state) or _statistics(state) or _triangles(state))
+    """Yield each optimiser that keeps the curvature of one of the three methods."""
+    return optimisers_with(tree, _has_curvature)
 
 
 def read(reader: LayoutReader) -> tuple[Library, list[Layer]]:
-    blocks = {}
-    for parameter in parameters(reader, reader.root, _shape):
+    """Return the library, and a layer for each parameter that has curvature."""
+    layers = []
+    methods: set[str] = set()
+    for parameter in parameters(reader, reader.root, _parameter_shape):
         state = parameter.state
         # Neither Shampoo records how often it refreshes its roots.
-        schedule = RefreshSchedule(
-            lags=True, step=whole_number(state["step"] or parameter.group["step"])
+        step = whole_number(state["step"] or parameter.group["step"])
+        schedule = RefreshSchedule(lags=True, step=step)
+        if _shampoo_factors(state):
+            methods.add("Shampoo")
+            layers.append(_shampoo_layer(reader, parameter, schedule))
+        elif _scalable_factors(state):
+            methods.add("ScalableShampoo")
+            layers.append(_scalable_layer(reader, parameter, schedule))
+        elif _kron_triangles(state):
+            methods.add("Kron")
+            layers.append(_kron_layer(reader, parameter, schedule))
+    method = " and ".join(sorted(methods))
+    return Library("pytorch_optimizer", f"{method}'s state as stored"), layers
+
+
+def _has_curvature(state: Node) -> bool:
+    return bool(_shampoo_factors(state) or _scalable_factors(state) or _kron_triangles(state))
+
+
+def _shampoo_factors(state: Node) -> list[Node]:
+    """Return Shampoo's factors in a parameter's state, each of which has its root next to it."""
+    factors = [node for node in state if node.content and SHAMPOO_FACTOR.fullmatch(node.key)]
+    return [node for node in factors if state[f"inv_{node.key}"]]
+
+
+def _shampoo_layer(reader: LayoutReader, parameter: Parameter, schedule: RefreshSchedule) -> Layer:
+    """Return Shampoo's layer, whose factors are plain sums that never decay."""
+    state = parameter.state
+    factors = _shampoo_factors(state)
+    exponent = None
+    # These two keys together tell pytorch_optimizer from the libraries with other exponents.
+    if state["pre_cond_0"] and parameter.group["matrix_eps"]:
+        exponent = -1 / (2 * len(factors))
+    axes = []
+    for factor in factors:
+        covariance = reader.square(factor)
+        inverse = reader.square(state[f"inv_{factor.key}"])
+        axes.append(Axis(covariance, inverse=inverse, exponent=exponent))
+    return parameter.layer(state, axes, schedule=schedule._replace(decay=1.0))
+
+
+def _scalable_factors(state: Node) -> list[Node]:
+    """Return ScalableShampoo's factors: a list of them, or one stack if all are of one width."""
+    statistics = state["pre_conditioner/statistics"]
+    return [node for node in (statistics, *numbered(statistics)) if node.content]
+
+
+def _scalable_layer(reader: LayoutReader, parameter: Parameter, schedule: RefreshSchedule) -> Layer:
+    """Return ScalableShampoo's layer, with the settings that its preconditioner object keeps."""
+    preconditioner = parameter.state["pre_conditioner"]
+    root_order = preconditioner["exponent_for_pre_conditioner"].number
+    exponent = -1 / root_order if root_order else None
+    inverses = preconditioner["pre_conditioners"]
+    axes = []
+    for factor in _scalable_factors(parameter.state):
+        inverse = inverses if inverses.content else inverses[factor.key]
+        axes.append(
+            Axis(reader.matrices(factor), inverse=reader.matrices(inverse), exponent=exponent)
         )
-        if _sums(state):
-            blocks[_shampoo(reader, parameter, schedule)] = "Shampoo"
-        elif _statistics(state):
-            blocks[_scalable(reader, parameter, schedule)] = "ScalableShampoo"
-        elif _triangles(state):
-            parts = [
-                Axis(
-                    triangle=reader.take(q),
-                    packing="square" if (shape_of(q) or ())[1:] else "diagonal",
-                )
-                for q in _triangles(state)
-            ]
-            blocks[parameter.block(state, parts, schedule=schedule)] = "Kron"
-    return Library("pytorch_optimizer", f"{max(blocks.values())}'s state as stored"), [*blocks]
-
-
-def _shampoo(reader: LayoutReader, parameter: Parameter, schedule: RefreshSchedule) -> Layer:
-    state, sums = parameter.state, _sums(parameter.state)
-    exponent = (
-        -1 / (2 * len(sums)) if state["pre_cond_0"] and parameter.group["matrix_eps"] else None
-    )
-    parts = [
-        Axis(
-            reader.square(node), inverse=reader.square(state[f"inv_{node.key}"]), exponent=exponent
-        )
-        for node in sums
-    ]
-    return parameter.block(state, parts, schedule=schedule._replace(decay=1.0))
-
-
-def _scalable(reader: LayoutReader, parameter: Parameter, schedule: RefreshSchedule) -> Layer:
-    held = parameter.state["pre_conditioner"]
-    power, roots = held["exponent_for_pre_conditioner"].number, held["pre_conditioners"]
-    parts = [
-        Axis(
-            reader.matrices(node),
-            inverse=reader.matrices(roots if roots.content else roots[node.key]),
-            exponent=-1 / power if power else None,
-        )
-        for node in _statistics(parameter.state)
-    ]
     schedule = schedule._replace(
-        decay=held["beta2"].number,
-        relative_epsilon=held["matrix_eps"].number or 0.0,
-        iterative=not held["use_svd"].value,
+        decay=preconditioner["beta2"].number,
+        relative_epsilon=preconditioner["matrix_eps"].number or 0.0,
+        iterative=not preconditioner["use_svd"].value,
     )
-    return parameter.block(parameter.state, parts, schedule=schedule)
+    return parameter.layer(parameter.state, axes, schedule=schedule)
 
 
-def _sums(state: Node) -> list[Node]:
-    return [x for x in state if x.content and FACTOR.fullmatch(x.key) and state[f"inv_{x.key}"]]
+def _kron_triangles(state: Node) -> list[Node]:
+    """Return Kron's Q for each axis. SOAP has a Q too, but with GG and no einsum expressions."""
+    has_expressions = state["expressions"] or state["exprs"]
+    if not has_expressions or state["GG"]:
+        return []
+    return [node for node in numbered(state["Q"]) if node.content]
 
 
-def _statistics(state: Node) -> list[Node]:
-    """A list, or one stack where all are of one width."""
-    held = state["pre_conditioner/statistics"]
-    return [node for node in (held, *numbered(held)) if node.content]
+def _kron_layer(reader: LayoutReader, parameter: Parameter, schedule: RefreshSchedule) -> Layer:
+    """Return Kron's layer, whose axes have a triangle [n, n] or only its diagonal [n]."""
+    axes = []
+    for node in _kron_triangles(parameter.state):
+        packing: Packing = "square" if axes_of(node) > 1 else "diagonal"
+        axes.append(Axis(triangle=reader.take(node), packing=packing))
+    return parameter.layer(parameter.state, axes, schedule=schedule)
 
 
-def _triangles(state: Node) -> list[Node]:
-    marked = (state["expressions"] or state["exprs"]) and not state["GG"]
-    return [node for node in numbered(state["Q"]) if node.content] if marked else []
-
-
-def _shape(state: Node) -> Shape | None:
-    widths = tuple((shape_of(node) or (0,))[0] for node in _sums(state))
+def _parameter_shape(state: Node) -> Shape | None:
+    """Return the shape of a parameter's momentum, or else the widths of Shampoo's factors."""
+    widths = tuple(rows_of(node) for node in _shampoo_factors(state))
     return momentum_shape(state) or widths or None

@@ -5,37 +5,46 @@ from collections.abc import Iterator
 from kfac_cli.model.layer import Axis, Layer, Library
 from kfac_cli.model.schedule import RefreshSchedule
 from kfac_cli.model.tree import Node
-from kfac_cli.sources.layouts.optimiser import Parameter, numbered, parameters, states_with
-from kfac_cli.sources.layouts.reader import LayoutReader, whole_number
+from kfac_cli.sources.layouts.nodes import numbered, whole_number
+from kfac_cli.sources.layouts.optimiser import Parameter, optimisers_with, parameters
+from kfac_cli.sources.layouts.reader import LayoutReader
 
 LIBRARY = Library("SOAP", "the GG matrices as stored; Q holds eigenvectors")
 
 
 def find(tree: Node) -> Iterator[Node]:
-    return states_with(tree, lambda state: any(node.content for node in numbered(state["GG"])))
+    """Yield each optimiser in which some parameter has a list `GG` of arrays."""
+    return optimisers_with(tree, lambda state: any(node.content for node in numbered(state["GG"])))
 
 
 def read(reader: LayoutReader) -> tuple[Library, list[Layer]]:
-    blocks = []
+    """Return the library, and a layer for each parameter."""
+    layers = []
     for parameter in parameters(reader, reader.root):
         state = parameter.state
-        parts = [
-            Axis(reader.square(node), eigenvectors=reader.square(state["Q"][node.key]))
-            for node in numbered(state["GG"])
+        axes = [
+            Axis(reader.square(factor), eigenvectors=reader.square(state["Q"][factor.key]))
+            for factor in numbered(state["GG"])
         ]
+        # Adam's second moment is kept in the eigenbasis, so it serves as corrected eigenvalues.
         corrected = reader.take(state["exp_avg_sq"]) if state["GG"] else None
-        blocks.append(
-            parameter.block(state, parts, corrected=corrected, schedule=_schedule(parameter))
-        )
-    return LIBRARY, blocks
+        schedule = _schedule(parameter)
+        layers.append(parameter.layer(state, axes, corrected=corrected, schedule=schedule))
+    return LIBRARY, layers
 
 
 def _schedule(parameter: Parameter) -> RefreshSchedule:
-    state, group = parameter.state, parameter.group
+    """Return the schedule. The original keeps it in the state, pytorch_optimizer in the group."""
+    state = parameter.state
+    group = parameter.group
     step = whole_number(state["step"])
     if step is None and (calls := whole_number(group["step"])):
-        step = (
-            calls - 1
-        )  # the first call only sets up the basis, and the original does not count it
-    period = whole_number(state["precondition_frequency"] or group["precondition_frequency"])
-    return RefreshSchedule(True, step, period, decay=state["shampoo_beta"].number, iterative=True)
+        # The first call only sets up the basis, and the original does not count it.
+        step = calls - 1
+    return RefreshSchedule(
+        lags=True,
+        step=step,
+        period=whole_number(state["precondition_frequency"] or group["precondition_frequency"]),
+        decay=state["shampoo_beta"].number,
+        iterative=True,
+    )
