@@ -14,17 +14,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kfac_cli.choices import Approximation, DampingMode, FloatType, GroupLayout, Normalize, choose
+from kfac_cli.commands.transform import algebra, preconditioning
+from kfac_cli.commands.transform.operands import require_bounds, require_shape
 from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, KfacError, require_range
 from kfac_cli.model.arrays import Array, Floats, LazyArray, is_square
 from kfac_cli.model.damping import NO_DAMPING
-from kfac_cli.numerics import algebra
 from kfac_cli.numerics.accumulate import run_here
 from kfac_cli.numerics.differences.comparison import Comparison, Tolerance
+from kfac_cli.numerics.norms import frobenius
 from kfac_cli.numerics.precision import narrow, result_type
-from kfac_cli.numerics.spectra import preconditioning
-from kfac_cli.numerics.spectra.measurements import measure
+from kfac_cli.numerics.spectra.measure import measure
 from kfac_cli.numerics.spectra.regularization import Bounds, regularize
-from kfac_cli.numerics.survey import frobenius
 from kfac_cli.options.damping import damping_from
 from kfac_cli.samples import statistics
 from kfac_cli.samples.batch import channel_samples, pair_up
@@ -187,8 +187,8 @@ def precondition(
 def eigenvalue_regularization(matrix: ArrayLike, min_eigenvalue: float) -> Array:
     """The symmetric part of `matrix` [n, n], with no eigenvalue below `min_eigenvalue`."""
     bounds, array = Bounds(min_eigenvalue), _wrap(matrix, "matrix")
-    bounds.validate()
-    algebra.require_shape(array, array.ndim == 2 and is_square(array.shape), "a square matrix")
+    require_bounds(bounds)
+    require_shape(array, array.ndim == 2 and is_square(array.shape), "a square matrix")
     result = regularize(array, bounds, 0.0, result_type([array.dtype]))
     assert result is not None
     if result.overshot is not None:
@@ -208,7 +208,7 @@ def clamp_eigenvalues(eigenvalues: ArrayLike, min_val: float, max_val: float) ->
 def condition_number_svd_approx(matrix: ArrayLike) -> float:
     """The exact 2-norm condition number of `matrix` [m, n]: inf if singular, nan if not finite."""
     array = _wrap(matrix, "matrix")
-    algebra.require_shape(array, array.ndim == 2 and array.size > 0, "a matrix with entries")
+    require_shape(array, array.ndim == 2 and array.size > 0, "a matrix with entries")
     return measure(array).damped().condition
 
 
@@ -238,7 +238,7 @@ def exponential_moving_average(current_value: ArrayLike, new_value: ArrayLike, d
 def trace(matrix: ArrayLike) -> float:
     """The sum of the main diagonal of `matrix` [m, n]."""
     array = _wrap(matrix, "matrix")
-    algebra.require_shape(array, array.ndim == 2, "a 2-D matrix")
+    require_shape(array, array.ndim == 2, "a 2-D matrix")
     return float(np.trace(array.read(), dtype=np.float64))
 
 

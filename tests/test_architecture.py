@@ -22,3 +22,10 @@ def test_a_small_run_loads_nothing_heavy(tmp_path):
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert not {"scipy", "h5py", "rich", "threadpoolctl"} & set(loaded.split())
+
+
+def test_the_numerics_hold_no_wording():
+    files = list((ROOT / "kfac_cli" / "numerics").rglob("*.py"))
+    assert files
+    wording = r"^\s*from kfac_cli\.(spelling|text|errors|options)\b"
+    assert not [file for file in files if re.search(wording, file.read_text(), re.M)]

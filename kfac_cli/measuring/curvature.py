@@ -12,6 +12,11 @@ from kfac_cli.sources.factors import Found
 from kfac_cli.spelling import option
 from kfac_cli.text import natural, some
 
+FORMULAS = {
+    DampingMode.FACTOR: "(G + L I) (x) (A + L I)",
+    DampingMode.PI: "(G + sqrt(L)/pi I) (x) (A + pi sqrt(L) I)",
+    DampingMode.EXACT: "G (x) A + L I",
+}
 FORMULA = "lam + L, with lam the corrected eigenvalues"
 SPLIT = DampingMode.FACTOR, DampingMode.PI
 WITHOUT_MODE = f"Leaving out {option('damping_mode')}"

@@ -8,15 +8,22 @@ from typing import Any, NamedTuple, TypeVar
 
 from kfac_cli.choices import Curvature, DampingMode
 from kfac_cli.errors import KfacError
-from kfac_cli.measuring.curvature import FORMULA, corrected_layers, on_relative, other_curvature
+from kfac_cli.measuring.curvature import (
+    FORMULA,
+    FORMULAS,
+    corrected_layers,
+    on_relative,
+    other_curvature,
+)
 from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.model.layer import Entry, Layer
 from kfac_cli.model.snapshot import Snapshot
-from kfac_cli.numerics.spectra.damping import FORMULAS, KroneckerProduct
-from kfac_cli.numerics.spectra.measurements import Measurements, measure, measure_diagonal
+from kfac_cli.numerics.spectra.damping import KroneckerProduct
+from kfac_cli.numerics.spectra.measure import measure, measure_diagonal
+from kfac_cli.numerics.spectra.measurements import Measurements
 from kfac_cli.numerics.spectra.narrow import NARROW, TOGETHER, measure_narrow
-from kfac_cli.numerics.spectra.preconditioning import asymmetry_message
 from kfac_cli.options.damping import worded
+from kfac_cli.refusals import describe_asymmetry
 from kfac_cli.report.remarks import Message, Remark, Skipped
 from kfac_cli.runtime.workers import Job, Workers
 from kfac_cli.sources.factors import Found, require_factors
@@ -176,7 +183,7 @@ def measure_layers(
     measured, remarks = run_each(jobs, workers)
     for entry in [entry for entry, x in measured.items() if x.singular_values is not None]:
         asymmetry = measured.pop(entry).profile.asymmetry
-        remarks += failed(entry, asymmetry_message(entry.array.label, asymmetry))
+        remarks += failed(entry, describe_asymmetry(entry.array.label, asymmetry))
     for pair in found.layers:
         if pair.a not in measured or pair.g not in measured:
             why = "its partner could not be measured."

@@ -3,13 +3,15 @@
 import functools
 import hashlib
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from kfac_cli.model.arrays import Array, Floats, LazyArray, boxes, is_square, row_boxes
 from kfac_cli.model.views import Triangle
-from kfac_cli.numerics.survey import BadValues, frobenius
+from kfac_cli.numerics.finite import BadValues
+from kfac_cli.numerics.norms import frobenius
+from kfac_cli.numerics.stats import ArrayStats
 
 # Entries in a sketch. A distance between two is right to about sqrt(1 / (2 * SKETCH)) = 2%, and
 # an array of no more entries than this is kept whole.
@@ -18,19 +20,16 @@ SKETCH = 1024
 CHUNK = 2**20
 
 
-class Fingerprint(NamedTuple):
-    norm: float
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fingerprint(ArrayStats):
+    """An array's stats, and what shows later how it has changed. Only a factor has a trace."""
+
     digest: int  # equal for arrays that are the same to the bit
-    bad: BadValues
     # A linear map of the entries that keeps their norm: each is added, with a random sign, to one
     # of SKETCH sums. Of a packed triangle, the entries off the diagonal then count half.
     sketch: Floats | None = None
     diagonal: Floats | None = None
     packed: bool = False
-
-    @property
-    def trace(self) -> float:
-        return math.nan if self.diagonal is None else float(self.diagonal.sum())
 
 
 @functools.cache
@@ -69,7 +68,15 @@ def fingerprint(array: LazyArray, sketched: bool = False, factor: bool = False) 
     if packed:
         norm *= math.sqrt(max(1.0, 2 - (frobenius(diagonal) / (norm or 1)) ** 2))
     return Fingerprint(
-        norm, digest, bad, sketch if sketched else None, diagonal if factor else None, packed
+        shape=array.shape,
+        dtype=array.dtype,
+        bad=bad,
+        frobenius=norm,
+        trace=float(diagonal.sum()) if factor else math.nan,
+        digest=digest,
+        sketch=sketch if sketched else None,
+        diagonal=diagonal if factor else None,
+        packed=packed,
     )
 
 
@@ -105,7 +112,7 @@ def change(new: Fingerprint, old: Fingerprint) -> float | None:
         return None
     if (len(new.sketch), new.packed) != (len(old.sketch), old.packed):
         return None
-    scales = 1 / (new.norm or 1), 1 / (old.norm or 1)
+    scales = 1 / (new.frobenius or 1), 1 / (old.frobenius or 1)
     size = frobenius(new.sketch * scales[0] - old.sketch * scales[1])
     if new.packed and new.diagonal is not None and old.diagonal is not None:
         along = frobenius(new.diagonal * scales[0] - old.diagonal * scales[1])

@@ -1,4 +1,4 @@
-"""Facts about an array that take one pass over it and no eigenvalues."""
+"""One pass over an array of any shape and size, a block at a time."""
 
 import math
 from collections.abc import Iterator
@@ -6,172 +6,127 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kfac_cli.errors import InvalidParameterError
 from kfac_cli.model.arrays import Array, Box, LazyArray, Shape, boxes, is_square
-from kfac_cli.text import count
+from kfac_cli.numerics.finite import BadValues
+from kfac_cli.numerics.norms import frobenius, ratio, skew_norm
+from kfac_cli.numerics.stats import ArrayStats
 
-# Not a power of two, whose columns would all fall on the same few lines of the cache.
+# The width of a tile. Not a power of two, whose columns would all fall on the same few lines of
+# the cache.
 TILE = 776
 
 
-@np.errstate(all="ignore")
-def frobenius(values: Array) -> float:
-    """sqrt(sum of squares) in float64, even where the squares overflow or underflow."""
-    flat = np.asarray(values, dtype=np.float64).ravel(order="K")
-    squares = float(np.dot(flat, flat))  # unlike @, dot lets other threads run
-    if 1e-280 < squares < math.inf:
-        return math.sqrt(squares)
-    peak = float(max(flat.max(initial=0), -flat.min(initial=0)))
-    if peak == 0 or not math.isfinite(peak):
-        return abs(peak)
-    flat = flat / peak
-    return peak * math.sqrt(flat @ flat)
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Survey(ArrayStats):
+    """An array's stats and its range. A stack [k, d, d] has one asymmetry, and no trace."""
 
-
-def skew_norm(block: Array, mirror: Array) -> float:
-    """||block - mirror^T||_F, over the last two axes."""
-    # Most factors are symmetric to the bit.
-    if np.array_equal(block, mirror.mT):
-        return 0.0
-    return frobenius(np.subtract(block, mirror.mT, dtype=np.float64))
-
-
-def ratio(part: float, whole: float) -> float:
-    """part / whole, taken as 0 when both are zero and as inf when only `whole` is."""
-    return part / whole if whole else math.inf if part else 0.0
-
-
-@dataclass
-class BadValues:
-    """The NaN and Inf entries seen so far."""
-
-    total: int = 0
-    nans: int = 0
-    first: Shape | None = None
-
-    def add(self, block: Array, box: Box) -> None:
-        finite = np.isfinite(block)
-        if finite.all():
-            return
-        self.total += block.size - int(np.count_nonzero(finite))
-        self.nans += int(np.count_nonzero(np.isnan(block)))
-        inner = np.unravel_index(np.argmin(finite), block.shape)
-        index = tuple(int(i + s.start) for i, s in zip(inner, box, strict=True))
-        self.first = index if self.first is None else min(index, self.first)
-
-    def __str__(self) -> str:
-        kinds = (("NaN", self.nans), ("Inf", self.total - self.nans))
-        parts = ", ".join(f"{number} {kind}" for kind, number in kinds if number)
-        where = list(self.first or ())
-        return f"{count(self.total, 'non-finite value')} ({parts}), the first at index {where}"
-
-
-def bad_values(array: LazyArray) -> BadValues:
-    bad = BadValues()
-    for box, block in array.scan(boxes(array)):
-        bad.add(block, box)
-    return bad
-
-
-def is_mask(array: LazyArray) -> bool:
-    """Is it an additive attention mask: -inf on the whole upper triangle, or else amid zeros?"""
-    causal, zeros, hidden = array.ndim >= 2, array.ndim >= 2, 0
-    for box in boxes(array) if causal else ():
-        block = array.read(box)
-        masked, (rows, columns) = block == -np.inf, (np.arange(s.start, s.stop) for s in box[-2:])
-        above = columns > rows[:, None]
-        causal = causal and bool((masked == above).all() and (masked | np.isfinite(block)).all())
-        zeros, hidden = zeros and bool((masked | (block == 0)).all()), hidden + int(masked.sum())
-    # A lone -inf is a pattern only if the rest is zeros too.
-    return (causal and zeros) or ((causal or zeros) and 1 < hidden < array.size)
-
-
-def require_finite(block: Array, array: LazyArray) -> None:
-    """If `block`, which was read from `array`, holds NaN or Inf, say where the first one is."""
-    if not np.isfinite(block).all():
-        raise InvalidParameterError(
-            f"{array.label} holds {bad_values(array)}. Any result from it would be NaN; "
-            "use a dump from before the values went bad."
-        )
-
-
-@dataclass
-class Survey:
-    """A field is None where it does not apply to the array's shape."""
-
-    bad: BadValues
-    frobenius: float = 0.0
-    min: float | None = None
-    max: float | None = None
-    trace: float | None = None
-    zero_rows: int | None = None
-    asymmetry: float | None = None  # ||M - M^T||_F / ||M||_F, over a whole stack
+    min: float | None  # None if it is empty, as is `max`
+    max: float | None
+    zero_rows: int | None  # None unless it is a matrix or a stack
 
 
 @np.errstate(all="ignore")
 def survey(array: LazyArray) -> Survey:
-    """Read each entry of `array` once, a block at a time."""
-    facts, square = Survey(BadValues()), is_square(array.shape)
-    low, high, trace, skew = np.inf, -np.inf, 0.0, 0.0
-    rows = _ZeroRows(array) if array.ndim == 2 or square else None
+    """Return the survey of `array`. Each entry is read once, and it is never held whole."""
+    totals = _Totals(array.shape)
+    trace = math.nan
+    asymmetry = math.nan
+    if is_square(array.shape):
+        diagonal_sum, skew = _scan_square(array, totals)
+        if array.ndim == 2:
+            trace = diagonal_sum
+        if not totals.bad.total:
+            asymmetry = ratio(skew, totals.frobenius)
+    else:
+        for box, block in array.scan(boxes(array)):
+            totals.add(block, box)
+    return Survey(
+        shape=array.shape,
+        dtype=array.dtype,
+        bad=totals.bad,
+        # hypot gives inf for NaN beside Inf.
+        frobenius=math.nan if totals.bad.nans else totals.frobenius,
+        trace=trace,
+        asymmetry=asymmetry,
+        min=float(totals.min) if array.size else None,
+        max=float(totals.max) if array.size else None,
+        zero_rows=totals.zero_rows.count if totals.zero_rows else None,
+    )
 
-    def take(box: Box, block: Array) -> Array:
-        nonlocal low, high
+
+class _Totals:
+    """The running totals of a pass over an array of `shape`."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.bad = BadValues()
+        self.frobenius = 0.0
+        self.min = math.inf
+        self.max = -math.inf
+        has_rows = len(shape) == 2 or is_square(shape)
+        self.zero_rows = _ZeroRows(shape) if has_rows else None
+
+    def add(self, block: Array, box: Box) -> None:
+        """Take in `block`, which was read from `box`."""
         norm = frobenius(block)
         if not math.isfinite(norm):
-            facts.bad.add(block, box)
-        facts.frobenius = math.hypot(facts.frobenius, norm)
-        low, high = np.minimum(low, float(block.min())), np.maximum(high, float(block.max()))
-        if rows:
-            rows.add(block, box)
-        return block
-
-    for box, block in array.scan(_upper_tiles(array.shape) if square else boxes(array)):
-        take(box, block)
-        if square:
-            diagonal = box[-1] == box[-2]
-            mirrored = *box[:-2], box[-1], box[-2]
-            mirror = block if diagonal else take(mirrored, array.read(mirrored))
-            gap = skew_norm(block, mirror)
-            skew = math.hypot(skew, gap, 0 if diagonal else gap)
-            if diagonal:
-                trace += float(np.trace(block, axis1=-2, axis2=-1, dtype=np.float64).sum())
-    if facts.bad.nans:
-        facts.frobenius = math.nan
-    if array.size:
-        facts.min, facts.max = float(low), float(high)
-    if square:
-        facts.asymmetry = math.nan if facts.bad.total else ratio(skew, facts.frobenius)
-        facts.trace = trace if array.ndim == 2 else None
-    if rows:
-        facts.zero_rows = math.prod(array.shape[:-1]) - rows.alive
-    return facts
+            self.bad.add(block, box)
+        self.frobenius = math.hypot(self.frobenius, norm)
+        # Unlike Python's min and max, NumPy's keep a NaN.
+        self.min = np.minimum(self.min, float(block.min()))
+        self.max = np.maximum(self.max, float(block.max()))
+        if self.zero_rows:
+            self.zero_rows.add(block, box)
 
 
 class _ZeroRows:
-    """Counts the rows that hold something, with one bit of state a row."""
+    """Counts the rows that are all zero, with one bit of state for each unfinished row."""
 
-    def __init__(self, array: LazyArray) -> None:
-        self.width, self.alive = array.shape[-1], 0
-        self.partial: dict[Shape, Array] = {}
+    def __init__(self, shape: Shape) -> None:
+        self.width = shape[-1]
+        self.count = math.prod(shape[:-1])  # each row counts until it shows an entry
+        self.unfinished: dict[Shape, Array] = {}
 
     def add(self, block: Array, box: Box) -> None:
-        key = tuple(s.start for s in box[:-1])
-        seen = np.asarray(block.any(axis=-1)) | self.partial.pop(key, False)
-        # Both walks reach a row's last columns last.
+        """Take in `block`, which was read from `box`. A row's last columns must come last."""
+        first_row = tuple(cut.start for cut in box[:-1])
+        has_entry = np.asarray(block.any(axis=-1)) | self.unfinished.pop(first_row, False)
         if box[-1].stop == self.width:
-            self.alive += int(np.count_nonzero(seen))
+            self.count -= int(np.count_nonzero(has_entry))
         else:
-            self.partial[key] = seen
+            self.unfinished[first_row] = has_entry
+
+
+def _scan_square(array: LazyArray, totals: _Totals) -> tuple[float, float]:
+    """Add a matrix [d, d] or a stack [k, d, d] to `totals`, each tile with its mirror image.
+
+    Return the sum of its diagonal entries, and ||M - M^T||_F.
+    """
+    diagonal_sum = 0.0
+    skew = 0.0
+    for box, tile in array.scan(_upper_tiles(array.shape)):
+        totals.add(tile, box)
+        *members, rows, columns = box
+        if rows == columns:
+            skew = math.hypot(skew, skew_norm(tile, tile))
+            diagonal_sum += float(np.trace(tile, axis1=-2, axis2=-1, dtype=np.float64).sum())
+        else:
+            mirror_box = (*members, columns, rows)
+            mirror = array.read(mirror_box)
+            totals.add(mirror, mirror_box)
+            gap = skew_norm(tile, mirror)
+            skew = math.hypot(skew, gap, gap)  # it shows on both sides of the diagonal
+    return diagonal_sum, skew
 
 
 def _upper_tiles(shape: Shape) -> Iterator[Box]:
-    """The tiles on and above the diagonal of a matrix, or of several of a stack at once."""
+    """Yield the tiles on and above the diagonal. One tile takes several narrow matrices."""
     width = shape[-1]
     cuts = [slice(i, min(i + TILE, width)) for i in range(0, width, TILE)]
-    depth = max(1, TILE**2 // width**2)
-    stack = [(slice(k, min(k + depth, shape[0])),) for k in range(0, shape[0], depth)]
-    for lead in stack if len(shape) == 3 else [()]:
+    leading_boxes: list[Box] = [()]
+    if len(shape) == 3:
+        depth = max(1, TILE**2 // width**2)
+        leading_boxes = [(slice(k, min(k + depth, shape[0])),) for k in range(0, shape[0], depth)]
+    for members in leading_boxes:
         for i, rows in enumerate(cuts):
             for columns in cuts[i:]:
-                yield (*lead, rows, columns)
+                yield (*members, rows, columns)

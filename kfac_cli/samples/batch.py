@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kfac_cli.errors import DimensionMismatchError, InvalidParameterError
 from kfac_cli.model.arrays import Array, LazyArray, Shape
-from kfac_cli.numerics.survey import require_finite
+from kfac_cli.numerics.finite import require_finite
 from kfac_cli.samples.geometry import Convolution, Geometry
 from kfac_cli.samples.masks import Mask
 from kfac_cli.samples.rows import Patches, Samples

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from kfac_cli.numerics.accumulate import Moments, Range
-from kfac_cli.numerics.survey import require_finite
+from kfac_cli.numerics.finite import require_finite
 from kfac_cli.samples.rows import Samples, require_same_features, sample_tasks
 
 

@@ -11,8 +11,8 @@ from kfac_cli.model.arrays import Floats
 from kfac_cli.model.recording import AXES, KINDS, Module
 from kfac_cli.model.views import Unsqueezed
 from kfac_cli.numerics.algebra import swapped
+from kfac_cli.numerics.norms import frobenius, ratio
 from kfac_cli.numerics.precision import RTOL, coarsest, float_type
-from kfac_cli.numerics.survey import frobenius, ratio
 from kfac_cli.samples.batch import Batch, pair_up
 from kfac_cli.samples.embedding import Lookups
 from kfac_cli.samples.factors import Runner

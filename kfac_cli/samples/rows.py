@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from kfac_cli.errors import DimensionMismatchError
 from kfac_cli.model.arrays import Array, Box, LazyArray, Shape, extent, relative
 from kfac_cli.numerics.accumulate import Range, Total, block_rows, ranges
-from kfac_cli.numerics.survey import require_finite
+from kfac_cli.numerics.finite import require_finite
 from kfac_cli.samples.geometry import Geometry
 
 

@@ -11,7 +11,8 @@ from kfac_cli.errors import DimensionMismatchError, InvalidParameterError
 from kfac_cli.limits import require_result
 from kfac_cli.model.arrays import Floats
 from kfac_cli.numerics.accumulate import Range, Sums, ranges
-from kfac_cli.numerics.survey import frobenius, require_finite
+from kfac_cli.numerics.finite import require_finite
+from kfac_cli.numerics.norms import frobenius
 from kfac_cli.samples import lags
 from kfac_cli.samples.batch import Batch
 from kfac_cli.samples.examples import Basis, Examples, by_group

@@ -7,7 +7,7 @@ from kfac_cli.model.arrays import InMemory
 from kfac_cli.model.damping import Damping
 from kfac_cli.numerics.solvers import dense as solver
 from kfac_cli.numerics.solvers import extremes
-from kfac_cli.numerics.spectra.measurements import measure
+from kfac_cli.numerics.spectra.measure import measure
 from tests.support import gram, with_spectrum
 
 N = 160

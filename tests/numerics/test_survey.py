@@ -24,7 +24,9 @@ def test_survey_matches_numpy_at_any_block_size(shape, size, monkeypatch):
         assert facts.asymmetry == pytest.approx(
             np.linalg.norm(values - values.mT) / facts.frobenius
         )
-    assert facts.trace == (pytest.approx(values.trace()) if shape == (11, 11) else None)
+    trace = values.trace() if shape == (11, 11) else np.nan
+    assert facts.trace == pytest.approx(trace, nan_ok=True)
+    assert (facts.shape, facts.dtype) == (shape, "float64")
 
 
 def test_the_first_bad_index_is_first_in_c_order(monkeypatch):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from kfac_cli.commands.check.subjects import Case, CorrectedCase, FactorCase, MatrixCase
-from kfac_cli.numerics.survey import ratio
+from kfac_cli.numerics.norms import ratio
 from kfac_cli.report.chart import Chart, Lane, Span
 from kfac_cli.report.content import Finding, Row
 from kfac_cli.text import natural

@@ -27,10 +27,15 @@ from kfac_cli.commands.check.subjects import (
 )
 from kfac_cli.commands.gates import require_known_rules
 from kfac_cli.globs import unmatched
-from kfac_cli.measuring.curvature import FORMULA, on_relative, require_compatible, unavailable
+from kfac_cli.measuring.curvature import (
+    FORMULA,
+    FORMULAS,
+    on_relative,
+    require_compatible,
+    unavailable,
+)
 from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.model.snapshot import Snapshot
-from kfac_cli.numerics.spectra.damping import FORMULAS
 from kfac_cli.options.config import Config
 from kfac_cli.options.damping import as_option, as_parameters, worded
 from kfac_cli.output.page import page_file

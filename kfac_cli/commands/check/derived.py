@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from kfac_cli.choices import Curvature, DampingMode
+from kfac_cli.commands.check.caveats import WHY_PARTIAL, WHY_SKIPPED
 from kfac_cli.commands.check.factors import place
 from kfac_cli.commands.check.subjects import (
     Case,
@@ -20,14 +21,14 @@ from kfac_cli.model.layer import Axis, Entry, Layer
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.numerics.derived.examine import (
     ROOT_COPIES,
-    Arrays,
+    AxisArrays,
     Recipe,
+    examine_axis,
     examine_corrected,
-    examine_part,
 )
-from kfac_cli.numerics.derived.verdicts import Verdict
+from kfac_cli.numerics.derived.verdicts import Partial, Verdict
 from kfac_cli.numerics.spectra.damping import split
-from kfac_cli.numerics.spectra.measurements import measure_diagonal
+from kfac_cli.numerics.spectra.measure import measure_diagonal
 from kfac_cli.options.config import Config
 from kfac_cli.options.settings import Settings
 from kfac_cli.report.remarks import Message, Remark, Skipped
@@ -83,7 +84,9 @@ def derived_cases(
                     packing=part.packing,
                     precision=_settings(config, block, *held.values()).precision,
                 )
-                run = partial(examine_part, Arrays.of(part), _damped(recipe, block, part, means))
+                run = partial(
+                    examine_axis, AxisArrays.of(part), _damped(recipe, block, part, means)
+                )
                 roles[first] = held
                 if "inverse" in held:
                     width = first.array.shape[-1]
@@ -113,8 +116,9 @@ def derived_cases(
         known = [profiles[x.key] for x in block.covariances if x.key in profiles]
         sound = bool(known) and not any(profile.bad.total for profile in known)
         for role, entry in roles[first].items():
-            if (verdict := by_role[role]).skipped:
-                remarks.append(Skipped(*entry.key, verdict.skipped))
+            verdict = by_role[role]
+            if verdict.skipped:
+                remarks.append(Skipped(*entry.key, WHY_SKIPPED[verdict.skipped]))
             else:
                 settings = _settings(config, block, entry)
                 cases.append(
@@ -142,14 +146,14 @@ def _damped(recipe: Recipe, block: Layer, part: Axis, means: list[float]) -> Rec
 
 
 def _partly_judged(cases: list[DerivedCase]) -> Iterator[Remark]:
-    names = defaultdict[str, list[str]](list)
+    names = defaultdict[Partial | None, list[str]](list)
     for case in cases:
         names[case.verdict.partial].append(case.name)
     for why, which in names.items():
         if why:
             yield Message(
                 "note",
-                f"{count(len(which), 'derived array')} judged only in part, as {why}: "
+                f"{count(len(which), 'derived array')} judged only in part, as {WHY_PARTIAL[why]}: "
                 f"{some(which, 3)}.",
             )
 

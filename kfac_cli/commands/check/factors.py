@@ -16,10 +16,10 @@ from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.model.layer import Entry, Layer, Role
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.views import Divided
+from kfac_cli.numerics.finite import BadValues, bad_values, is_mask
 from kfac_cli.numerics.precision import coarsest, float_type
 from kfac_cli.numerics.spectra.measurements import Measurements
 from kfac_cli.numerics.spectra.profile import WEIGHT_ASYMMETRY
-from kfac_cli.numerics.survey import BadValues, bad_values, is_mask
 from kfac_cli.options.config import Config
 from kfac_cli.options.settings import Settings
 from kfac_cli.report.remarks import Message, Remark

@@ -10,9 +10,9 @@ from kfac_cli.model.arrays import LazyArray
 from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.model.layer import Layer
 from kfac_cli.numerics.derived.verdicts import Verdict
+from kfac_cli.numerics.finite import BadValues
 from kfac_cli.numerics.spectra.damping import KroneckerProduct, Shifts
 from kfac_cli.numerics.spectra.measurements import Conditioning, Measurements
-from kfac_cli.numerics.survey import BadValues
 from kfac_cli.options.settings import Settings
 from kfac_cli.report.content import Severity
 

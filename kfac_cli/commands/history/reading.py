@@ -3,6 +3,7 @@
 import math
 import os
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 from kfac_cli import globs
@@ -89,7 +90,7 @@ class _Reader:
             if entry not in self.fingerprints and entry not in passed and selection.covers(entry):
                 found = self._fingerprint(entry, entry.model_name)
                 if found.bad.total:
-                    self.fingerprints[entry] = found._replace(bad=unmeant(entry.array, entry.role))
+                    self.fingerprints[entry] = replace(found, bad=unmeant(entry.array, entry.role))
         bad = [
             (e.name, self.layers[e], e.array.dtype, x.bad)
             for e, x in self.fingerprints.items()
@@ -175,6 +176,9 @@ class _Reader:
         # Only a multiple of the identity has a trace so large for its norm.
         untouched = bool(
             derived
-            and (not derived.norm or derived.trace >= 0.99999 * math.sqrt(width) * derived.norm)
+            and (
+                not derived.frobenius
+                or derived.trace >= 0.99999 * math.sqrt(width) * derived.frobenius
+            )
         )
         return FactorStats(held, width, EPS[precision], part.side != "A", derived, untouched)

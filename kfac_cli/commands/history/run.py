@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from kfac_cli.model.schedule import RefreshSchedule
 from kfac_cli.numerics.fingerprint import Fingerprint, change
-from kfac_cli.numerics.survey import BadValues, frobenius, ratio
+from kfac_cli.numerics.finite import BadValues
+from kfac_cli.numerics.norms import frobenius, ratio
 
 
 class FactorStats(NamedTuple):
@@ -148,7 +149,9 @@ def _point(index: int, step: int, state: State, old: State | None) -> Point:
     traces = [math.prod(axis.factor.trace for axis in piece) for piece in state.pieces if piece]
     weight = state.weight
     moved = change(weight, old.weight) if weight and old and old.weight else None
-    norm = weight and (math.nan if weight.bad.nans else weight.norm)
+    norm = None
+    if weight:
+        norm = math.nan if weight.bad.nans else weight.frobenius
     return Point(
         index,
         step,
@@ -163,15 +166,17 @@ def _point(index: int, step: int, state: State, old: State | None) -> Point:
 
 def _motion(new: FactorStats, old: FactorStats | None) -> Motion:
     factor = new.factor
-    along = ratio(frobenius(factor.diagonal), factor.norm) if factor.diagonal is not None else 0.0
+    along = (
+        ratio(frobenius(factor.diagonal), factor.frobenius) if factor.diagonal is not None else 0.0
+    )
     trace = math.nan if factor.bad.total else factor.trace
     motion = Motion(
-        trace, factor.norm, new.width, new.eps, new.of_gradients, along > 0.9999, new.untouched
+        trace, factor.frobenius, new.width, new.eps, new.of_gradients, along > 0.9999, new.untouched
     )
     if not old or factor.bad.total:
         return motion
     kept = new.derived.digest == old.derived.digest if new.derived and old.derived else None
-    same = (factor.digest, factor.norm) == (old.factor.digest, old.factor.norm)
+    same = (factor.digest, factor.frobenius) == (old.factor.digest, old.factor.frobenius)
     return motion._replace(change=change(factor, old.factor), same=same, derived_same=kept)
 
 

@@ -5,8 +5,10 @@ from functools import partial
 
 from kfac_cli.commands.measure.options import InspectOptions
 from kfac_cli.measuring.jobs import run_each
-from kfac_cli.numerics.survey import survey
-from kfac_cli.report.content import Column
+from kfac_cli.model.arrays import is_square
+from kfac_cli.model.layer import Entry
+from kfac_cli.numerics.survey import Survey, survey
+from kfac_cli.report.content import Column, Row
 from kfac_cli.report.remarks import Message, troubled
 from kfac_cli.report.result import Result
 from kfac_cli.runtime.context import Runtime
@@ -54,13 +56,26 @@ def inspect(sources: Sequence[Source], options: InspectOptions, runtime: Runtime
         if not jobs and not troubled(remarks):
             raise selection.nothing_matched(snapshots, "array of numbers")
         surveys, errors = run_each(jobs, Workers(runtime=runtime), "Reading", reading=True)
-    rows = [
-        {"source": e.source, "name": e.name, "shape": e.array.shape, "dtype": e.array.dtype}
-        | vars(facts)
-        | {"non_finite": facts.bad.total}
-        for e, facts in surveys.items()
-    ]
+    rows = [_row(entry, stats) for entry, stats in surveys.items()]
     heading = ["norm = ||M||_F, asymmetry = ||M - M^T||_F / ||M||_F"]
     return Result(
         "inspect", COLUMNS, {"raw": options.raw}, rows, remarks + errors, heading
     ).delivered()
+
+
+def _row(entry: Entry, stats: Survey) -> Row:
+    """Return the row of one array. A cell is None where the array's shape has no such thing."""
+    square = is_square(stats.shape)
+    return {
+        "source": entry.source,
+        "name": entry.name,
+        "shape": stats.shape,
+        "dtype": stats.dtype,
+        "trace": stats.trace if square and len(stats.shape) == 2 else None,
+        "frobenius": stats.frobenius,
+        "min": stats.min,
+        "max": stats.max,
+        "non_finite": stats.bad.total,
+        "zero_rows": stats.zero_rows,
+        "asymmetry": stats.asymmetry if square else None,
+    }

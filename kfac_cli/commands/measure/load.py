@@ -43,8 +43,6 @@ def load(
                 continue
             require_matrix(entry.array.label, entry.array.shape)
             values = np.array(entry.array.read())
-            if not (
-                block.presumed and (survey(InMemory(values)).asymmetry or 0) > WEIGHT_ASYMMETRY
-            ):
+            if not (block.presumed and survey(InMemory(values)).asymmetry > WEIGHT_ASYMMETRY):
                 factors[entry.name] = values
     return factors

@@ -11,6 +11,7 @@ import numpy as np
 
 from kfac_cli.choices import Curvature, DampingMode, optional
 from kfac_cli.errors import InvalidParameterError
+from kfac_cli.limits import require_result
 from kfac_cli.measuring.curvature import require_compatible, require_layers
 from kfac_cli.measuring.jobs import Subjects, layer_heading, measure_layers, run_each, subjects
 from kfac_cli.measuring.outliers import outliers_of
@@ -168,7 +169,7 @@ def _of_layers(
         if a is not None and g is not None:
             curve = picture.Curve(pair.name, core.layer_sketch(layer), size, layer.floor)
             dtype = result_type(side.profile.dtype for side in layer)
-            spectra[key] = _Spectrum(dtype, curve, partial(core.layer_eigenvalues, a, g))
+            spectra[key] = _Spectrum(dtype, curve, partial(_layer_eigenvalues, a, g))
     sides = {
         factor.name: side
         for pair, layer, _ in measured
@@ -237,3 +238,9 @@ def _histograms(curves: list[picture.Curve]) -> list[Histogram]:
             Histogram(curve.name, low, high, counts.tolist(), 1 - len(shown) / len(curve.values))
         )
     return histograms
+
+
+def _layer_eigenvalues(a: Floats, g: Floats) -> Floats:
+    """Return every eigenvalue of G (x) A, if there is room for so many."""
+    require_result("the layer's eigenvalues", (len(a) * len(g),))
+    return core.layer_eigenvalues(a, g)

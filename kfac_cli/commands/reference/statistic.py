@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from kfac_cli.choices import GroupLayout
 from kfac_cli.commands.reference.samples import LayerOptions, on_padding, open_layer
+from kfac_cli.numerics.norms import frobenius
 from kfac_cli.numerics.precision import narrow
-from kfac_cli.numerics.survey import frobenius
 from kfac_cli.output.writer import Output, Writer
 from kfac_cli.report.content import Column
 from kfac_cli.report.result import Result

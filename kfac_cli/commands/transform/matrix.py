@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from kfac_cli.commands.transform import algebra
 from kfac_cli.errors import DimensionMismatchError, require_range
 from kfac_cli.model.arrays import Array, Floats, LazyArray
 from kfac_cli.model.layer import Entry
 from kfac_cli.model.snapshot import Snapshot, readable
-from kfac_cli.numerics import algebra
+from kfac_cli.numerics.norms import frobenius
 from kfac_cli.numerics.precision import coarsest, narrow
-from kfac_cli.numerics.survey import frobenius
 from kfac_cli.output.writer import Output, Writer, small_values, widening
 from kfac_cli.report.content import Column
 from kfac_cli.report.remarks import Skipped

@@ -1,6 +1,7 @@
 """`precondition`: the K-FAC update of one layer's gradient."""
 
 from kfac_cli.choices import Curvature, DampingMode
+from kfac_cli.commands.transform import preconditioning
 from kfac_cli.errors import InvalidParameterError, SourceError
 from kfac_cli.measuring.curvature import (
     is_corrected,
@@ -14,9 +15,8 @@ from kfac_cli.model.arrays import LazyArray
 from kfac_cli.model.damping import Damping
 from kfac_cli.model.layer import Axis, Layer
 from kfac_cli.model.snapshot import Snapshot
+from kfac_cli.numerics.norms import frobenius
 from kfac_cli.numerics.precision import narrow
-from kfac_cli.numerics.spectra import preconditioning
-from kfac_cli.numerics.survey import frobenius
 from kfac_cli.options.damping import as_parameters, worded
 from kfac_cli.output.writer import Output, Writer
 from kfac_cli.report.content import Column, Row

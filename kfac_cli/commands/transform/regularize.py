@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from kfac_cli.choices import DampingMode
+from kfac_cli.commands.transform.operands import require_bounds, require_shape
 from kfac_cli.commands.transform.rewrite import Rewrite
 from kfac_cli.errors import InvalidParameterError
 from kfac_cli.limits import require_matrix
@@ -15,7 +16,6 @@ from kfac_cli.model.arrays import Array, is_square
 from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.model.layer import Entry
 from kfac_cli.model.snapshot import Text
-from kfac_cli.numerics.algebra import require_shape
 from kfac_cli.numerics.spectra.damping import split
 from kfac_cli.numerics.spectra.profile import WEIGHT_ASYMMETRY
 from kfac_cli.numerics.spectra.regularization import Bounds, regularize
@@ -54,7 +54,7 @@ def regularize_source(
     if damping is None and bounds == Bounds():
         options = some(map(option, [*bounds._fields, "damping"]))
         raise InvalidParameterError(f"there is nothing to do. Give at least one of {options}.")
-    bounds.validate()
+    require_bounds(bounds)
     parameters = bounds._asdict() | as_parameters(damping)
     with Sources(selection.raw, selection.config) as opened:
         snapshot = opened.one(text)
@@ -142,7 +142,7 @@ def _shifts(found: Found, damping: Damping | None, mode: DampingMode | None) -> 
     def mean(factor: Factor) -> float:
         array = factor.entry.array
         trace = float(array.load().sum()) if array.ndim == 1 else survey(array).trace
-        return (trace or 0.0) / array.shape[0]
+        return trace / array.shape[0]
 
     damping = damping or NO_DAMPING
     shifts = {f: damping.shift(mean(f) if damping.relative else 0.0) for f in found.factors}
@@ -204,7 +204,7 @@ class _Run:
             return None
         if not factors[0].entry.stack:
             return self._matrix(factors[0], dtype)
-        if factors[0].layer.presumed and (survey(whole.array).asymmetry or 0) > WEIGHT_ASYMMETRY:
+        if factors[0].layer.presumed and survey(whole.array).asymmetry > WEIGHT_ASYMMETRY:
             self.weights.append(whole.name)
             return None
         require_matrix(whole.array.label, whole.array.shape, copies=2)

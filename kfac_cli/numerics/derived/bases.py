@@ -1,4 +1,8 @@
-"""An eigenbasis Q [n, n] and its eigenvalues w [n], against their factor L [n, n]."""
+"""An eigenbasis Q [n, n] and its eigenvalues w [n], against their factor M [n, n].
+
+If they are sound and fresh, Q^T Q is I and Q^T M Q is diag(w). An optimiser's lag behind M
+loosens the second test, and never the first.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,144 +11,196 @@ import numpy as np
 
 from kfac_cli.model.arrays import Array, Floats
 from kfac_cli.model.schedule import RefreshSchedule
-from kfac_cli.numerics.derived.verdicts import (
-    MARGIN,
-    NARROW,
-    PROBES,
-    UNRECORDED,
-    Flaw,
-    Verdict,
-    probes,
-)
-from kfac_cli.numerics.survey import frobenius, ratio
+from kfac_cli.numerics.derived.probes import MARGIN, NARROW, PROBES, probes
+from kfac_cli.numerics.derived.verdicts import Flaw, Partial, Verdict
+from kfac_cli.numerics.norms import frobenius, ratio
 
 # A lagging basis is called transposed when a sound one would look so less often than this, even
 # if it were so old as to be random. One that old is itself rare.
 CHANCE = 0.02
 # In a wide basis any gain is beyond chance, but structure such as dead units gives small ones.
 CLEARLY = 0.7
+# Lag does not explain a transposed or reversed array that fits to rounding, and so many times
+# better than the array as it is.
+FAR_BETTER = 100
 
 
-def orthogonality(q: Array, limit: float) -> Verdict:
-    """By the largest norm of a row of Q^T Q - I, which one bad column is enough to raise."""
-    if len(q) > NARROW:
-        v = probes(len(q), q.dtype)
-        if np.linalg.norm(q.T @ (q @ v) - v, axis=1).max() <= limit / MARGIN:
-            return Verdict()
-    q = q.astype(np.float64)
-    size = float(np.linalg.norm(q.T @ q - np.eye(len(q)), axis=1).max())
-    return Verdict(None if size <= limit else Flaw.SKEWED if q.any() else Flaw.ZERO, size, limit)
+class PairVerdict(NamedTuple):
+    """The verdicts on a basis and on its eigenvalues. The default says that both are sound."""
+
+    basis: Verdict = Verdict()
+    values: Verdict = Verdict()
 
 
 class Rotated(NamedTuple):
-    """Q^T L Q: its diagonal, and the share of its norm that lies off that."""
+    """A factor as seen in a basis, Q^T M Q."""
 
-    diagonal: Floats
-    off: float
-
-
-def rotated(q: Array, factor: Array, exact: bool) -> Rotated:
-    if exact:
-        q = q.astype(np.float64)
-        whole = q.T @ factor @ q
-        diagonal, norm = whole.diagonal().copy(), frobenius(whole)
-        np.fill_diagonal(whole, 0)
-        return Rotated(diagonal, ratio(frobenius(whole), norm))
-    v = probes(len(q), q.dtype)
-    image = (q.T @ (factor @ (q @ v))).astype(np.float64)
-    diagonal = (v * image).sum(axis=1)
-    off = frobenius(image - diagonal[:, None] * v) * math.sqrt(PROBES / (PROBES - 1))
-    return Rotated(diagonal, ratio(off, frobenius(image)))
+    diagonal: Floats  # [n]
+    off_share: float  # the share of its norm that lies off the diagonal
 
 
-def fit(
-    q: Array, values: Floats | None, factor: Array, schedule: RefreshSchedule, limit: float
-) -> tuple[Verdict, Verdict]:
-    """The verdicts on an orthogonal `q` and on its `values`. `limit` is what rounding explains."""
+def judge_orthogonality(basis: Array, limit: float) -> Verdict:
+    """Judge Q by the largest norm of a row of Q^T Q - I, which one bad column is enough to raise.
+
+    `limit` is what rounding explains.
+    """
+    n = len(basis)
+    if n > NARROW:
+        vectors = probes(n, basis.dtype)
+        estimate = np.linalg.norm(basis.T @ (basis @ vectors) - vectors, axis=1).max()
+        if estimate <= limit / MARGIN:
+            return Verdict()
+    basis = basis.astype(np.float64)
+    size = float(np.linalg.norm(basis.T @ basis - np.eye(n), axis=1).max())
+    if size <= limit:
+        return Verdict(None, size, limit)
+    return Verdict(Flaw.SKEWED if basis.any() else Flaw.ZERO, size, limit)
+
+
+def judge_fit(
+    basis: Array, values: Floats | None, factor: Array, schedule: RefreshSchedule, limit: float
+) -> PairVerdict:
+    """Judge an orthogonal `basis` and its `values`, if it has any, against `factor`.
+
+    `limit` is the relative error that rounding explains.
+    """
+    n = len(basis)
     if schedule.epsilon:  # it may be added before the solver runs, which then rounds on its scale
-        limit *= 1 + ratio(schedule.epsilon * math.sqrt(len(q)), frobenius(factor))
-    # Probes give the diagonal only of a matrix that is diagonal, which a lagging Q^T L Q is not.
-    if len(q) > NARROW and (values is None or (schedule.fresh and not schedule.iterative)):
-        rough = _fit(q, values, factor, schedule, limit / MARGIN, exact=False)
-        if not (rough[0].flaw or rough[1].flaw):
-            return rough
-    return _fit(q, values, factor, schedule, limit, exact=True)
+        limit *= 1 + ratio(schedule.epsilon * math.sqrt(n), frobenius(factor))
+    # Probes give the diagonal only of a matrix that is diagonal, which a lagging Q^T M Q is not.
+    if n > NARROW and (values is None or _must_diagonalise(schedule)):
+        estimate = _judge_fit(basis, values, factor, schedule, limit / MARGIN, exact=False)
+        if not (estimate.basis.flaw or estimate.values.flaw):
+            return estimate
+    return _judge_fit(basis, values, factor, schedule, limit, exact=True)
 
 
-def _fit(
-    q: Array,
+def _judge_fit(
+    basis: Array,
     values: Floats | None,
     factor: Array,
     schedule: RefreshSchedule,
     limit: float,
     exact: bool,
-) -> tuple[Verdict, Verdict]:
-    diagonal, off = rotated(q, factor, exact)
-    if not off <= limit:
-        turned = rotated(q.T, factor, exact)
-        if turned.off <= limit and not schedule.lags:
-            return Verdict(Flaw.TRANSPOSED, off, turned.off), Verdict()
-        if schedule.lags and _is_transposed(off, turned, factor, limit, exact):
-            return Verdict(Flaw.TRANSPOSED, off, turned.off), Verdict()
-        if schedule.fresh and not schedule.iterative:
-            return Verdict(Flaw.UNFIT, off, limit), Verdict()
+) -> PairVerdict:
+    """Do the work of `judge_fit`, with Q^T M Q formed whole if `exact`, or else probed."""
+    diagonal, off_share = _rotate(basis, factor, exact)
+    is_diagonalised = off_share <= limit
+    if not is_diagonalised:
+        transposed = _rotate(basis.T, factor, exact)
+        if schedule.lags:
+            is_transposed = _fits_beyond_chance(transposed, off_share, factor, limit, exact)
+        else:
+            is_transposed = transposed.off_share <= limit
+        if is_transposed:
+            return PairVerdict(basis=Verdict(Flaw.TRANSPOSED, off_share, transposed.off_share))
+        if _must_diagonalise(schedule):
+            return PairVerdict(basis=Verdict(Flaw.UNFIT, off_share, limit))
     if values is None:
-        return Verdict(), Verdict()
-    return Verdict(), eigenvalues(values, diagonal, schedule, limit, diagonalised=off <= limit)
-
-
-def _is_transposed(off: float, turned: Rotated, factor: Array, limit: float, exact: bool) -> bool:
-    """Does Q^T fit so much better than Q that neither chance nor lag explains it?"""
-    n = len(factor)
-    if not turned.off < off * (CLEARLY if exact else 1):
-        return False
-    # Where L is nearly diagonal as it stands, any near-permutation fits it.
-    plain = math.sqrt(max(0.0, 1 - ratio(frobenius(factor.diagonal()), frobenius(factor)) ** 2))
-    gain = ratio(turned.off, min(off, plain))
-    if not exact:
-        return gain < (1 + CLEARLY) / 2
-    if n > 2 and turned.off <= limit and gain < 0.01:
-        return True
-    # At worst L has rank 1, and then one of n random directions is this near to its own with a
-    # chance of about n * gain^(n - 1). Libraries sort their bases, so it must also be at an end.
-    places = 2 if int(turned.diagonal.argmax()) in (0, n - 1) else n * n
-    return n > 3 and gain < CLEARLY and places * gain ** (n - 1) < CHANCE
-
-
-def eigenvalues(
-    values: Floats, diagonal: Floats, schedule: RefreshSchedule, limit: float, diagonalised: bool
-) -> Verdict:
-    """`values` against the `diagonal` of Q^T L Q."""
+        return PairVerdict()
     if schedule.fresh:
-        size = _misfit(values, diagonal, schedule)
-        if size <= limit:
-            return Verdict()
-        backwards = _misfit(values[::-1], diagonal, schedule) <= limit
-        return Verdict(Flaw.REVERSED if backwards else Flaw.UNFIT, size, limit)
-    if diagonalised and len(values) > 2:
+        return PairVerdict(values=_judge_fresh_values(values, diagonal, schedule, limit))
+    on_values = _judge_lagging_values(values, diagonal, schedule, limit, is_diagonalised)
+    return PairVerdict(values=on_values)
+
+
+def _must_diagonalise(schedule: RefreshSchedule) -> bool:
+    """Return whether the basis was solved for exactly, from the factor as it is saved."""
+    return schedule.fresh and not schedule.iterative
+
+
+def _rotate(basis: Array, factor: Array, exact: bool) -> Rotated:
+    """Return Q^T M Q: formed whole if `exact`, or else estimated from the probes."""
+    if exact:
+        basis = basis.astype(np.float64)
+        whole = basis.T @ factor @ basis
+        diagonal = whole.diagonal().copy()
+        norm = frobenius(whole)
+        np.fill_diagonal(whole, 0)
+        return Rotated(diagonal, ratio(frobenius(whole), norm))
+    vectors = probes(len(basis), basis.dtype)
+    image = (basis.T @ (factor @ (basis @ vectors))).astype(np.float64)
+    diagonal = (vectors * image).sum(axis=1)
+    # Fitting the diagonal uses up one of each row's PROBES degrees of freedom.
+    off_norm = frobenius(image - diagonal[:, None] * vectors) * math.sqrt(PROBES / (PROBES - 1))
+    return Rotated(diagonal, ratio(off_norm, frobenius(image)))
+
+
+def _fits_beyond_chance(
+    transposed: Rotated, off_share: float, factor: Array, limit: float, exact: bool
+) -> bool:
+    """Return whether Q^T fits so much better than Q that neither chance nor lag explains it.
+
+    `transposed` is the factor as seen in Q^T, and `off_share` is what Q itself leaves. Unless they
+    are `exact` the test is looser, since it only sends the basis on to the exact one.
+    """
+    n = len(factor)
+    to_beat = CLEARLY * off_share if exact else off_share
+    if not transposed.off_share < to_beat:
+        return False
+    # Where M is nearly diagonal as it stands, any near-permutation fits it.
+    diagonal_share = ratio(frobenius(factor.diagonal()), frobenius(factor))
+    unrotated_off_share = math.sqrt(max(0.0, 1 - diagonal_share**2))
+    remaining = ratio(transposed.off_share, min(off_share, unrotated_off_share))
+    if not exact:
+        return remaining < (1 + CLEARLY) / 2
+    if n > 2 and transposed.off_share <= limit and remaining < 1 / FAR_BETTER:
+        return True
+    if n <= 3 or not remaining < CLEARLY:
+        return False
+    # At worst M has rank 1, and then one of n random directions is this near to its own with a
+    # chance of about n * remaining^(n - 1). Libraries sort their bases, so it must also be at an
+    # end, which leaves two directions. Anywhere else it takes more to convince.
+    is_at_an_end = int(transposed.diagonal.argmax()) in (0, n - 1)
+    places = 2 if is_at_an_end else n * n
+    return places * remaining ** (n - 1) < CHANCE
+
+
+def _judge_fresh_values(
+    values: Floats, diagonal: Floats, schedule: RefreshSchedule, limit: float
+) -> Verdict:
+    """Judge `values` [n], which must match the `diagonal` [n] of Q^T M Q."""
+    size = _misfit(values, diagonal, schedule)
+    if size <= limit:
+        return Verdict()
+    if _misfit(values[::-1], diagonal, schedule) <= limit:
+        return Verdict(Flaw.REVERSED, size, limit)
+    return Verdict(Flaw.UNFIT, size, limit)
+
+
+def _judge_lagging_values(
+    values: Floats, diagonal: Floats, schedule: RefreshSchedule, limit: float, is_diagonalised: bool
+) -> Verdict:
+    """Judge old `values` [n]. The `diagonal` [n] of Q^T M Q is at least what they decay to."""
+    if is_diagonalised and len(values) > 2:  # any scale and shift fit two values
         free = schedule._replace(scaled=True, epsilon=None)
-        if (
-            _misfit(values[::-1], diagonal, free)
-            <= limit
-            < (size := _misfit(values, diagonal, free)) / 100
-        ):
+        size = _misfit(values, diagonal, free)
+        if _misfit(values[::-1], diagonal, free) <= limit < size / FAR_BETTER:
             return Verdict(Flaw.REVERSED, size, limit)
     if not schedule.kept or schedule.epsilon is None:
-        return Verdict(partial=UNRECORDED)
-    least = schedule.kept * (values - schedule.epsilon)
-    size = ratio(max(0.0, float((least - diagonal).max())), schedule.kept * frobenius(values))
+        return Verdict(partial=Partial.UNRECORDED)
+    decayed = schedule.kept * (values - schedule.epsilon)
+    decayed_norm = schedule.kept * frobenius(values)
+    shortfall = max(0.0, float((decayed - diagonal).max()))
+    size = ratio(shortfall, decayed_norm)
     # The factor may have grown since, and its rounding with it.
-    limit *= max(1.0, ratio(frobenius(diagonal), schedule.kept * frobenius(values)))
+    limit *= max(1.0, ratio(frobenius(diagonal), decayed_norm))
     return Verdict(Flaw.AHEAD if size > limit else None, size, limit)
 
 
 def _misfit(values: Floats, diagonal: Floats, schedule: RefreshSchedule) -> float:
-    """||w - (c d + s)|| / ||w||, with c and s as recorded, or else as fit best."""
+    """Return the relative distance of `values` from c * `diagonal` + s.
+
+    The scale c and the shift s are as `schedule` records them, or else as fit best.
+    """
     if schedule.scaled:
-        centred = diagonal - diagonal.mean() * (schedule.epsilon != 0)
-        due = diagonal * max(0.0, ratio(float(centred @ values), float(centred @ centred)))
+        centred = diagonal if schedule.epsilon == 0 else diagonal - diagonal.mean()
+        best_scale = ratio(float(centred @ values), float(centred @ centred))
+        due = diagonal * max(0.0, best_scale)
     else:
         due = diagonal / (schedule.kept or 1.0)
-    most = math.inf if schedule.epsilon is None and schedule.lags else schedule.epsilon or 0.0
-    due = due + np.clip((values - due).mean(), 0, most)
+    largest_shift = schedule.epsilon or 0.0
+    if schedule.epsilon is None and schedule.lags:
+        largest_shift = math.inf
+    due = due + np.clip((values - due).mean(), 0, largest_shift)
     return ratio(frobenius(values - due), max(frobenius(values), frobenius(due)))

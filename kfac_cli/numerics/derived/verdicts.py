@@ -1,72 +1,57 @@
-"""What examining a derived array can show, and the probes that keep that cheap."""
+"""What examining a derived array can show."""
 
 import math
 from enum import Enum, auto
 from typing import NamedTuple
 
-import numpy as np
-
-from kfac_cli.model.arrays import Array
-from kfac_cli.numerics.precision import EPS, HALF
-from kfac_cli.numerics.survey import BadValues
-
-# Up to this width the whole test costs a few milliseconds. Past it, quicker tests clear what is
-# plainly sound, and all else still gets the whole test.
-NARROW = 256
-# Random vectors that stand in for the identity. They estimate a norm to within a factor of
-# MARGIN, but for one time in 100,000 at worst, which is for a matrix of rank 1.
-PROBES = 32
-MARGIN = 2
+from kfac_cli.numerics.finite import BadValues
 
 
 class Flaw(Enum):
-    SHAPE = auto()
-    ZERO = auto()
+    """What is wrong with a derived array."""
+
+    SHAPE = auto()  # it does not fit the rest of its layer
+    ZERO = auto()  # every entry is zero
     SKEWED = auto()  # Q^T Q is not I
     UNFIT = auto()  # it is not what the factor gives
-    TRANSPOSED = auto()
-    REVERSED = auto()
-    NEGATIVE = auto()
-    ASYMMETRIC = auto()
+    TRANSPOSED = auto()  # the eigenvectors are in rows
+    REVERSED = auto()  # the eigenvalues are in the opposite order to their vectors
+    NEGATIVE = auto()  # it is, or has, a negative eigenvalue
+    ASYMMETRIC = auto()  # a root is not symmetric
     POWER = auto()  # it is another power of the factor
     AHEAD = auto()  # it belongs to a larger factor than this one can have decayed from
-    SINGULAR = auto()
+    SINGULAR = auto()  # a triangle has a zero on its diagonal
+
+
+class Partial(Enum):
+    """Why an array that is sound by itself was not held against its factor."""
+
+    NO_FACTOR = auto()  # the factor is absent, or is itself unsound
+    NO_BASIS = auto()  # eigenvalues lack a sound basis or factor
+    UNRECORDED = auto()  # the exponent, the decay or the damping is unknown
+    RANGE_TOO_WIDE = auto()  # rounding has taken a root's smallest eigenvalues
+    ILL_CONDITIONED = auto()  # Newton's iteration may be as far off as the root is
+    PSEUDO_INVERSE = auto()  # a root is zero where its factor is
+    NOT_TRIANGULAR = auto()  # PSGD's Q is a full matrix
+
+
+class Skip(Enum):
+    """Why an array was not judged at all."""
+
+    NOT_YET_UPDATED = auto()  # it still has the value that the optimiser started it with
 
 
 class Verdict(NamedTuple):
-    """`size` is the measure that shows the flaw, and `limit` what would have been sound."""
+    """The outcome for one array. `Verdict()` says that it is sound.
+
+    `size` is the measure that shows the flaw, and `limit` what would have been sound. Three flaws
+    use them otherwise. NEGATIVE: the smallest and the largest eigenvalue. POWER: the exponent
+    found and the one due. TRANSPOSED: the off-diagonal share with Q and with Q^T.
+    """
 
     flaw: Flaw | None = None
     size: float = math.nan
     limit: float = math.nan
-    bad: BadValues | None = None
-    skipped: str = ""  # why it was not judged at all
-    partial: str = ""  # why it was not held against its factor
-
-
-ALONE = "there is no sound factor beside it"
-UNRECORDED = "the dump does not record how it follows from its factor"
-UNBORN = Verdict(skipped="it is still as the optimiser set it up, before its first update.")
-
-
-def probes(n: int, dtype: np.dtype[np.floating]) -> Array:
-    """V [n, PROBES], for which V V^T is the identity on average, and on its diagonal exactly."""
-    signs = np.random.default_rng(n).choice([-1.0, 1.0], (n, PROBES))
-    return np.asarray(signs / math.sqrt(PROBES), dtype)
-
-
-def rounding(n: int, precision: str) -> float:
-    """The relative error of a sound decomposition of width n that is stored in `precision`.
-
-    A solver's grows with n. Half types are worked out in float32, and rounded once: by up to a
-    whole step in an entry, as some libraries round at random, and Q enters a product twice.
-    """
-    solver = 8 * max(32, n) * min(EPS[precision], EPS["float32"])
-    return solver + (3 * EPS[precision] if precision in HALF else 0.0)
-
-
-def is_untouched(matrix: Array) -> bool:
-    """Is it zero or a multiple of the identity, as optimisers start their bases and roots?"""
-    diagonal = matrix.diagonal()
-    even = bool((diagonal == diagonal[0]).all()) and not matrix[0, 1:].any()
-    return even and np.count_nonzero(matrix) == np.count_nonzero(diagonal)
+    bad: BadValues | None = None  # set if it holds NaN or Inf
+    skipped: Skip | None = None
+    partial: Partial | None = None

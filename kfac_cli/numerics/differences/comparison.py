@@ -11,8 +11,8 @@ import numpy as np
 from kfac_cli.model.arrays import Array, Box, LazyArray, boxes, extent
 from kfac_cli.model.views import Divided
 from kfac_cli.numerics.accumulate import Range, ranges, run_here
+from kfac_cli.numerics.norms import frobenius, ratio
 from kfac_cli.numerics.precision import RTOL
-from kfac_cli.numerics.survey import frobenius, ratio
 
 PASSING = ("equal", "close")
 # Dividing by a fitted scale rounds, so a scaled pair cannot be held to exact equality.

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from kfac_cli.model.arrays import Floats
+from kfac_cli.numerics.algebra import symmetrize_in_place
+from kfac_cli.numerics.norms import frobenius
 from kfac_cli.numerics.solvers import dense
-from kfac_cli.numerics.spectra.profile import symmetrize_in_place
-from kfac_cli.numerics.survey import frobenius
 
 
 class Clamper:

@@ -1,23 +1,26 @@
-"""Damping of a layer G (x) A, worked out from its two factors. The product is never formed."""
+"""Damping of a layer G (x) A, worked out from its two factors. The product is never formed.
+
+Its eigenvalues are the products g_i * a_j of the factors' own. A damping L is shared out by mode:
+
+    factor   (G + L I) (x) (A + L I)
+    pi       (G + sqrt(L) / pi I) (x) (A + pi sqrt(L) I)     Martens and Grosse (2015), section 6.3
+    exact    G (x) A + L I
+"""
 
 import math
 from typing import NamedTuple
 
+from kfac_cli import refusals
 from kfac_cli.choices import DampingMode
-from kfac_cli.errors import InvalidParameterError
 from kfac_cli.model.damping import Damping
 from kfac_cli.numerics.precision import EPS, HALF, RESOLUTION
 from kfac_cli.numerics.spectra.measurements import Conditioning, Measurements, Status
-from kfac_cli.spelling import option
 
-FORMULAS = {
-    DampingMode.FACTOR: "(G + L I) (x) (A + L I)",
-    DampingMode.PI: "(G + sqrt(L)/pi I) (x) (A + pi sqrt(L) I)",
-    DampingMode.EXACT: "G (x) A + L I",
-}
 WORST_FIRST = list(Status)
 # Offered for an all-zero factor, which any damping makes invertible.
 TOKEN_DAMPING = 1e-8
+# A suggested damping is this many times what is needed, to leave room for the next batch.
+HEADROOM = 1.25
 
 
 class Shifts(NamedTuple):
@@ -29,81 +32,92 @@ class Shifts(NamedTuple):
 
 
 def balance(mean_a: float, mean_g: float) -> float:
-    """pi = sqrt(mean diag A / mean diag G), or 1 when either mean is not positive."""
-    return math.sqrt(mean_a) / math.sqrt(mean_g) if mean_a > 0 and mean_g > 0 else 1.0
+    """Return pi = sqrt(mean diag A / mean diag G), or 1 when either mean is not positive."""
+    if mean_a > 0 and mean_g > 0:
+        return math.sqrt(mean_a) / math.sqrt(mean_g)
+    return 1.0
 
 
 def split(
     damping: Damping, mode: DampingMode, mean_a: float, mean_g: float, least: float = 0.0
 ) -> Shifts:
-    """`least` is a floor on each shift under pi."""
+    """Return how `mode` shares out `damping`, on factors with these mean eigenvalues.
+
+    In pi mode neither factor gets less than `least`.
+    """
     if mode is DampingMode.FACTOR:
-        return Shifts(damping.shift(mean_a), damping.shift(mean_g))
+        return Shifts(a=damping.shift(mean_a), g=damping.shift(mean_g))
     if mode is DampingMode.EXACT:
-        return Shifts(product=_on_product(damping, mean_a, mean_g))
+        shift = damping.shift(mean_a * mean_g)
+        if damping and mean_a > 0 and mean_g > 0 and not 0 < shift < math.inf:
+            raise refusals.mean_out_of_range(mean_a, mean_g)
+        return Shifts(product=shift)
     root = math.sqrt(damping.amount)
     if damping.relative:
         # Root by root, since the product of the two means may be out of float64's range.
         root *= math.sqrt(max(mean_a, 0.0)) * math.sqrt(max(mean_g, 0.0))
     pi = balance(mean_a, mean_g)
-    return Shifts(max(least, pi * root), max(least, root / pi))
-
-
-def _on_product(damping: Damping, mean_a: float, mean_g: float) -> float:
-    shift = damping.shift(mean_a * mean_g)
-    if damping and mean_a > 0 and mean_g > 0 and not 0 < shift < math.inf:
-        raise InvalidParameterError(
-            f"the mean eigenvalue of G (x) A, {mean_g:.3g} * {mean_a:.3g}, is out of float64's "
-            f"range, so {option('relative_damping')} has no value. Rescale the factors."
-        )
-    return shift
+    return Shifts(a=max(least, pi * root), g=max(least, root / pi))
 
 
 class KroneckerProduct(NamedTuple):
-    """The measurements of a layer's factors. Each is symmetric, or holds NaN or Inf."""
+    """A layer G (x) A, by the measurements of its factors. Each is symmetric, or is not finite."""
 
     a: Measurements
     g: Measurements
 
     @property
     def mean_eigenvalue(self) -> float:
+        """The product of the factors' mean eigenvalues."""
         return self.a.profile.mean_eigenvalue * self.g.profile.mean_eigenvalue
-
-    def shifts(self, damping: Damping, mode: DampingMode, least: float = 0.0) -> Shifts:
-        return split(
-            damping, mode, self.a.profile.mean_eigenvalue, self.g.profile.mean_eigenvalue, least
-        )
-
-    def damped(self, shifts: Shifts) -> Conditioning:
-        """The largest over the smallest eigenvalue of the damped product."""
-        a, g = self.a.damped(shifts.a), self.g.damped(shifts.g)
-        if a.low is None or a.high is None or g.low is None or g.high is None:
-            return Conditioning(math.nan, Status.NON_FINITE)
-        corners = [x * y + shifts.product for x in (a.low, a.high) for y in (g.low, g.high)]
-        low, high = min(corners), max(corners)
-        worst = min(a.status, g.status, key=WORST_FIRST.index)
-        if a.invertible and g.invertible:
-            # As ratios, since the products of the eigenvalues may be out of float64's range.
-            least, extra = 1 / a.condition / g.condition, shifts.product / a.high / g.high
-            condition = (1 + extra) / (least + extra) if math.isfinite(extra) else 1.0
-        elif shifts.product and low > self.resolution:
-            condition = high / low
-        else:
-            status = Status.INDEFINITE if worst is Status.INDEFINITE else Status.SINGULAR
-            return Conditioning(math.inf, status, low, high)
-        clear = worst is Status.OK or (shifts.product and low > self.floor)
-        return Conditioning(condition, Status.OK if clear else Status.NEAR_SINGULAR, low, high)
 
     @property
     def resolution(self) -> float:
+        """What the smallest eigenvalue of a positive definite product must exceed."""
         return RESOLUTION * self.a.profile.frobenius * self.g.profile.frobenius
 
     @property
     def floor(self) -> float:
         """How far the rounding of either factor can move an eigenvalue of the product."""
-        return max(
-            self.a.profile.floor * _magnitude(self.g), self.g.profile.floor * _magnitude(self.a)
-        )
+        from_a = self.a.profile.floor * _magnitude(self.g)
+        from_g = self.g.profile.floor * _magnitude(self.a)
+        return max(from_a, from_g)
+
+    def shifts(self, damping: Damping, mode: DampingMode, least: float = 0.0) -> Shifts:
+        """Return how `mode` shares out `damping` on this layer. `least` is as for `split`."""
+        mean_a = self.a.profile.mean_eigenvalue
+        mean_g = self.g.profile.mean_eigenvalue
+        return split(damping, mode, mean_a, mean_g, least)
+
+    def damped(self, shifts: Shifts) -> Conditioning:
+        """Return the conditioning of (G + shifts.g I) (x) (A + shifts.a I) + shifts.product I."""
+        a = self.a.damped(shifts.a)
+        g = self.g.damped(shifts.g)
+        if a.low is None or a.high is None or g.low is None or g.high is None:
+            return Conditioning(math.nan, Status.NON_FINITE)
+        # An eigenvalue may be negative, so any of these may be an extreme.
+        corners = (a.low * g.low, a.low * g.high, a.high * g.low, a.high * g.high)
+        low = min(corners) + shifts.product
+        high = max(corners) + shifts.product
+        worst = min(a.status, g.status, key=WORST_FIRST.index)
+
+        if a.invertible and g.invertible:
+            # As shares of the largest product, which may itself be out of float64's range.
+            least_share = 1 / a.condition / g.condition
+            shift_share = shifts.product / a.high / g.high
+            condition = 1.0
+            if math.isfinite(shift_share):
+                condition = (1 + shift_share) / (least_share + shift_share)
+        elif shifts.product and low > self.resolution:
+            condition = high / low
+        elif worst is Status.INDEFINITE:
+            return Conditioning(math.inf, Status.INDEFINITE, low, high)
+        else:
+            return Conditioning(math.inf, Status.SINGULAR, low, high)
+
+        if worst is Status.OK or (shifts.product and low > self.floor):
+            return Conditioning(condition, Status.OK, low, high)
+        return Conditioning(condition, Status.NEAR_SINGULAR, low, high)
 
     def working_damping(self, mode: DampingMode, relative: bool = False) -> Damping | None:
         """Return a round damping, near the least that makes the layer positive definite.
@@ -114,22 +128,25 @@ class KroneckerProduct(NamedTuple):
             return Damping(_round_up(self._needed_damping(mode)))
         if mode is not DampingMode.FACTOR:
             return _as_share(self._needed_damping(mode), self.mean_eigenvalue)
-        shares = [working_damping(side, relative=True) for side in self if not _is_ok(side)]
+        # In factor mode each factor takes the share of its own mean.
+        shares = [working_damping(factor, relative=True) for factor in self if not _is_ok(factor)]
         if None in shares:
             return None
         return max(filter(None, shares), key=lambda share: share.amount, default=None)
 
     def _needed_damping(self, mode: DampingMode) -> float:
+        """Return the least L that makes the layer safe to invert under `mode`."""
         if mode is DampingMode.EXACT:
             deficit = self.resolution - (self.damped(Shifts()).low or 0.0)
-            top = _magnitude(self.a) * _magnitude(self.g)
-            half = any(side.profile.precision in HALF for side in self)
-            return _needed(deficit, top, None if half else self.floor)
-        a, g = _needed_shift(self.a), _needed_shift(self.g)
+            largest = _magnitude(self.a) * _magnitude(self.g)
+            is_half = any(factor.profile.precision in HALF for factor in self)
+            return _safe_shift(deficit, largest, self.floor, is_half)
+        shift_a = _needed_shift(self.a)
+        shift_g = _needed_shift(self.g)
         if mode is DampingMode.FACTOR:
-            return max(a, g)
+            return max(shift_a, shift_g)
         pi = balance(self.a.profile.mean_eigenvalue, self.g.profile.mean_eigenvalue)
-        root = max(a / pi, g * pi)
+        root = max(shift_a / pi, shift_g * pi)
         return root * root
 
 
@@ -144,6 +161,7 @@ def working_damping(factor: Measurements, relative: bool = False) -> Damping | N
 
 
 def _as_share(shift: float, mean: float) -> Damping | None:
+    """Return a round relative damping that adds at least `shift`, if the `mean` is positive."""
     return Damping(_round_up(shift / mean), relative=True) if mean > 0 else None
 
 
@@ -152,29 +170,38 @@ def _is_ok(factor: Measurements) -> bool:
 
 
 def _needed_shift(factor: Measurements) -> float:
+    """Return the least L that makes M + L I safe to invert."""
     if _is_ok(factor):
         return 0.0
-    undamped, profile = factor.damped(), factor.profile
-    floor = None if profile.precision in HALF else profile.floor
-    return _needed(profile.resolution - (undamped.low or 0.0), _magnitude(factor), floor)
+    profile = factor.profile
+    deficit = profile.resolution - (factor.damped().low or 0.0)
+    return _safe_shift(deficit, _magnitude(factor), profile.floor, profile.precision in HALF)
 
 
-def _needed(deficit: float, top: float, floor: float | None) -> float:
-    """A shift must outlast the arithmetic that inverts, so it clears the noise `floor`.
+def _safe_shift(deficit: float, largest: float, floor: float, is_half: bool) -> float:
+    """Return a shift that makes up `deficit`, and outlasts the arithmetic that inverts.
 
-    A half type has no such floor: it is widened to be inverted, and the floor of its own rounding
-    can be thousands of times the deficit.
+    For that it clears the noise `floor`. But a half type is widened to be inverted, and its own
+    floor can be thousands of times the deficit. So it need only show in float32, beside the
+    `largest` eigenvalue.
     """
-    return max(deficit, EPS["float32"] * top) if floor is None else deficit + floor
+    if is_half:
+        return max(deficit, EPS["float32"] * largest)
+    return deficit + floor
 
 
 def _magnitude(factor: Measurements) -> float:
+    """Return the largest absolute eigenvalue of `factor`, or NaN if that is not known."""
     return max(map(abs, factor.extremes)) if factor.extremes else math.nan
 
 
-def _round_up(value: float) -> float:
-    """Some room for the next batch, and then up to one digit: at most 2.5 times `value`."""
-    if not 0 < (value := 1.25 * value) < math.inf:
-        return max(value, 0.0) or TOKEN_DAMPING
-    exponent = math.floor(math.log10(value))
-    return next(x for m in range(1, 12) if (x := float(f"{m}e{exponent}")) >= value)
+def _round_up(needed: float) -> float:
+    """Return HEADROOM * `needed`, rounded up to one digit: at most 2.5 times `needed`."""
+    wanted = HEADROOM * needed
+    if not 0 < wanted < math.inf:
+        return max(wanted, 0.0) or TOKEN_DAMPING
+    exponent = math.floor(math.log10(wanted))
+    # Parsing gives the float that prints as one digit, where 3 * 10.0**-5 would not. The digits
+    # run to 11 in case the logarithm was rounded down across a power of ten.
+    candidates = (float(f"{digit}e{exponent}") for digit in range(1, 12))
+    return next(candidate for candidate in candidates if candidate >= wanted)

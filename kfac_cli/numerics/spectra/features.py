@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from kfac_cli.model.arrays import Array, Floats
+from kfac_cli.numerics.norms import frobenius
 from kfac_cli.numerics.precision import EPS, HALF, SMALLEST_NORMAL, floor_from_norms, noise_floor
 from kfac_cli.numerics.solvers import dense
-from kfac_cli.numerics.survey import frobenius
 
 # A feature is an outlier when its values are ten times those of most others.
 OUTLIER = 100

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from kfac_cli.model.arrays import LazyArray
+from kfac_cli.numerics.finite import BadValues
 from kfac_cli.numerics.precision import float_type, noise_floor
 from kfac_cli.numerics.spectra.features import Inertia, is_plainly_full_rank
 from kfac_cli.numerics.spectra.measurements import Measurements
 from kfac_cli.numerics.spectra.profile import Profile
-from kfac_cli.numerics.survey import BadValues
 
 # The widest that gains, and how many are taken together.
 NARROW, TOGETHER = 32, 512
@@ -34,7 +34,14 @@ def measure_narrow(
         precision = precisions[k] or float_type(array.dtype)
         floor = noise_floor(stack[k], norm, precision, array.unit)
         profile = Profile(
-            array.shape, array.dtype, precision, BadValues(), norm, trace, asymmetry, floor
+            shape=array.shape,
+            dtype=array.dtype,
+            bad=BadValues(),
+            frobenius=norm,
+            trace=trace,
+            asymmetry=asymmetry,
+            precision=precision,
+            floor=floor,
         )
         smallest, n = float(values[k, 0]), profile.size
         if not (plain[k] and profile.symmetric and smallest > floor):

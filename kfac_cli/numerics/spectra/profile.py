@@ -1,45 +1,58 @@
 """A matrix held whole, and what can be said of it before any eigenvalue is known."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kfac_cli.errors import InvalidParameterError
+from kfac_cli import refusals
 from kfac_cli.limits import require_matrix
-from kfac_cli.model.arrays import Floats, InMemory, LazyArray, Shape, upper_tiles
+from kfac_cli.model.arrays import Floats, InMemory, LazyArray, upper_tiles
+from kfac_cli.numerics.algebra import symmetrize_in_place
+from kfac_cli.numerics.finite import BadValues, bad_values
+from kfac_cli.numerics.norms import frobenius, ratio, skew_norm
 from kfac_cli.numerics.precision import RESOLUTION, float_type, noise_floor, symmetry_tolerance
 from kfac_cli.numerics.spectra.features import Outliers, find_outliers
-from kfac_cli.numerics.survey import BadValues, bad_values, frobenius, ratio, skew_norm
+from kfac_cli.numerics.stats import ArrayStats
 
 # Above this asymmetry a square matrix is more likely a weight than a damaged factor.
 WEIGHT_ASYMMETRY = 0.5
+# Two tiles of this width stay in the cache while one is transposed.
+TILE = 120
 
 
-class Profile(NamedTuple):
-    shape: Shape
-    dtype: str
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Profile(ArrayStats):
+    """The stats of a matrix [m, n], and the scales by which its eigenvalues are judged.
+
+    One that holds NaN or Inf has no floor, and only a square one has the fields after that.
+    """
+
     precision: str  # the float type whose rounding it carries
-    bad: BadValues
-    frobenius: float = math.nan
-    trace: float = math.nan
-    asymmetry: float = math.nan  # ||M - M^T||_F / ||M||_F
-    floor: float = math.nan
-    dead_rows: tuple[int, ...] = ()
+    floor: float = math.nan  # the noise floor
+    dead_rows: tuple[int, ...] = ()  # those that are all zero
     largest_diagonal: float = math.nan
     outliers: Outliers | None = None
 
     @property
     def size(self) -> int:
+        """The number of its eigenvalues, or of its singular values."""
         return min(self.shape)
 
     @property
     def mean_eigenvalue(self) -> float:
+        """trace / n."""
         return self.trace / self.size
 
     @property
     def symmetric(self) -> bool:
+        """Whether it is square, and symmetric but for rounding."""
         return self.asymmetry <= symmetry_tolerance(self.size, self.precision)
+
+    @property
+    def resembles_factor(self) -> bool:
+        """Whether it is square, finite, and near enough to symmetric to be a damaged factor."""
+        return self.asymmetry <= WEIGHT_ASYMMETRY
 
     @property
     def resolution(self) -> float:
@@ -51,45 +64,59 @@ class Profile(NamedTuple):
 def load_matrix(
     array: LazyArray, precision: str | None = None, copies: float = 1.1
 ) -> tuple[Floats, Profile]:
-    """`array` [m, n] in float64, as (M + M^T) / 2 if it is symmetric, and its profile.
+    """Return a float64 copy of `array` [m, n], and its profile.
 
-    `copies` is how many times its size the caller's work will take.
+    The copy is (M + M^T) / 2 if M is symmetric but for rounding. `precision` is the type whose
+    rounding it carries, if that is not its stored type. `copies` is how many times its size the
+    caller's work will take.
     """
     require_matrix(array.label, array.shape, copies)
-    matrix, precision = array.load(), precision or float_type(array.dtype)
-    profile = Profile(array.shape, array.dtype, precision, BadValues(), frobenius(matrix))
-    if not math.isfinite(profile.frobenius):
+    matrix = array.load()
+    precision = precision or float_type(array.dtype)
+    norm = frobenius(matrix)
+    profile = Profile(
+        shape=array.shape, dtype=array.dtype, bad=BadValues(), frobenius=norm, precision=precision
+    )
+    if not math.isfinite(norm):
         bad = bad_values(InMemory(matrix))
-        if bad.total:
-            return matrix, profile._replace(bad=bad)
-        raise InvalidParameterError(f"the norm of {array.label} overflows float64. Scale it down.")
-    profile = profile._replace(floor=noise_floor(matrix, profile.frobenius, precision, array.unit))
+        if not bad.total:
+            raise refusals.norm_overflows(array.label)
+        return matrix, replace(profile, bad=bad)
+
+    floor = noise_floor(matrix, norm, precision, array.unit)
     if array.shape[0] != array.shape[1]:
-        return matrix, profile
-    skew = 0.0
-    for rows, columns in upper_tiles(len(matrix), 120):
-        gap = skew_norm(matrix[rows, columns], matrix[columns, rows].copy())
-        skew = math.hypot(skew, gap, 0 if rows == columns else gap)
-    suspects = np.flatnonzero(matrix.diagonal() == 0)
-    profile = profile._replace(
+        return matrix, replace(profile, floor=floor)
+
+    skew = _skew(matrix)
+    profile = replace(
+        profile,
+        floor=floor,
         trace=float(matrix.trace()),
-        asymmetry=ratio(skew, profile.frobenius),
-        dead_rows=tuple(int(i) for i in suspects if not matrix[i].any()),
+        asymmetry=ratio(skew, norm),
+        dead_rows=_dead_rows(matrix),
         largest_diagonal=float(matrix.diagonal().max()),
     )
-    if skew and profile.symmetric:
+    if not profile.symmetric:
+        return matrix, profile
+    if skew:
         symmetrize_in_place(matrix)
-    if profile.symmetric:
-        profile = profile._replace(outliers=find_outliers(matrix, precision, array.unit))
+    outliers = find_outliers(matrix, precision, array.unit)
+    if outliers:
+        profile = replace(profile, outliers=outliers)
     return matrix, profile
 
 
-def symmetrize_in_place(matrix: Floats) -> None:
-    """M <- (M + M^T) / 2 on the last two axes."""
-    for rows, columns in upper_tiles(matrix.shape[-1]):
-        mean = 0.5 * matrix[..., rows, columns] + 0.5 * matrix[..., columns, rows].mT
-        matrix[..., rows, columns], matrix[..., columns, rows] = mean, mean.mT
+def _skew(matrix: Floats) -> float:
+    """Return ||M - M^T||_F of `matrix` [n, n], with no second copy of it."""
+    skew = 0.0
+    for rows, columns in upper_tiles(len(matrix), TILE):
+        gap = skew_norm(matrix[rows, columns], matrix[columns, rows].copy())
+        mirrored_gap = 0.0 if rows == columns else gap
+        skew = math.hypot(skew, gap, mirrored_gap)
+    return skew
 
 
-def add_to_diagonal(matrix: Floats, shift: float) -> None:
-    np.fill_diagonal(matrix, matrix.diagonal() + shift)
+def _dead_rows(matrix: Floats) -> tuple[int, ...]:
+    """Return the indices of the rows of `matrix` [n, n] that are all zero."""
+    suspects = np.flatnonzero(matrix.diagonal() == 0)
+    return tuple(int(i) for i in suspects if not matrix[i].any())

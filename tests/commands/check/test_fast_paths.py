@@ -14,7 +14,7 @@ from kfac_cli.model.arrays import InMemory
 from kfac_cli.model.damping import Damping
 from kfac_cli.numerics import fingerprint as fingerprints
 from kfac_cli.numerics import survey
-from kfac_cli.numerics.spectra.measurements import measure
+from kfac_cli.numerics.spectra.measure import measure
 from kfac_cli.runtime import workers
 from kfac_cli.samples import lags
 from kfac_cli.text import natural
@@ -114,7 +114,7 @@ def test_a_gist_of_several_chunks_has_the_norm_and_the_change():
     new = old + np.float32(gram(1100, 30, seed=1)) / 10
     found = [fingerprints.fingerprint(InMemory(m), sketched=True, factor=True) for m in (new, old)]
     norms = [np.linalg.norm(np.float64(m)) for m in (new, old)]
-    assert [x.norm for x in found] == pytest.approx(norms, rel=1e-7)
+    assert [x.frobenius for x in found] == pytest.approx(norms, rel=1e-7)
     expected = np.linalg.norm(new / norms[0] - old / norms[1])
     assert fingerprints.change(*found) == pytest.approx(expected, rel=0.07)
 

@@ -130,8 +130,10 @@ def test_a_sketch_estimates_the_change(packed, scale):
     )
     new, old = (fingerprint(array, sketched=True, factor=True) for array in arrays)
     x, y = (m.astype(float) for m in pair)
-    assert (new.norm, new.trace) == pytest.approx((np.linalg.norm(x), x.trace()), rel=1e-5)
-    assert change(new, old) == pytest.approx(np.linalg.norm(x / new.norm - y / old.norm), rel=0.08)
+    assert (new.frobenius, new.trace) == pytest.approx((np.linalg.norm(x), x.trace()), rel=1e-5)
+    assert change(new, old) == pytest.approx(
+        np.linalg.norm(x / new.frobenius - y / old.frobenius), rel=0.08
+    )
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,11 @@ from kfac_cli.commands.check.subjects import (
 )
 from kfac_cli.measuring.outliers import outliers_of
 from kfac_cli.model.damping import Damping
+from kfac_cli.numerics.norms import ratio
 from kfac_cli.numerics.precision import EPS, HALF, coarsest
 from kfac_cli.numerics.spectra.damping import working_damping
 from kfac_cli.numerics.spectra.measurements import Status
 from kfac_cli.numerics.spectra.profile import Profile
-from kfac_cli.numerics.survey import ratio
 from kfac_cli.options.damping import as_option
 from kfac_cli.spelling import option
 from kfac_cli.text import count, some

@@ -12,6 +12,7 @@ from kfac_cli.commands.check.subjects import (
 )
 from kfac_cli.numerics.precision import EPS, HALF, symmetry_tolerance
 from kfac_cli.numerics.spectra.profile import WEIGHT_ASYMMETRY
+from kfac_cli.refusals import describe_bad_values
 from kfac_cli.spelling import option
 from kfac_cli.text import dims
 
@@ -40,12 +41,17 @@ class NonFinite(Rule):
         if dtype == "float16" and bad.total > bad.nans:
             what = "The sum" if gravity == 2 else "A value"
             cause = f"{what} probably passed 65,504, the largest float16."
-            return Hit(str(bad), cause, "Accumulate in float32.", gravity=3)
+            return Hit(describe_bad_values(bad), cause, "Accumulate in float32.", gravity=3)
         if isinstance(case, DerivedCase) and case.sound_factors:
             cause = "Its factor is finite, so the fault came in deriving this."
-            return Hit(str(bad), cause, "Derive it anew, on the CPU or in float64.", gravity=2)
+            return Hit(
+                describe_bad_values(bad),
+                cause,
+                "Derive it anew, on the CPU or in float64.",
+                gravity=2,
+            )
         cause = "The activations or gradients diverged, or a loss scale overflowed."
-        return Hit(str(bad), cause, gravity=gravity)
+        return Hit(describe_bad_values(bad), cause, gravity=gravity)
 
 
 class Missing(Rule):

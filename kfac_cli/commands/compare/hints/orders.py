@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kfac_cli.commands.compare.hints.pair import ArrayPair, of_matrices
-from kfac_cli.numerics.survey import frobenius
+from kfac_cli.numerics.norms import frobenius
 
 # Sorted, two independent samples of n numbers are about 1 / sqrt(n) as far apart as before. A
 # reordering must do twenty times better than that.

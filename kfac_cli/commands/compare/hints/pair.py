@@ -10,8 +10,8 @@ from typing import NamedTuple
 from kfac_cli.model.arrays import Floats, InMemory, LazyArray, upper_tiles
 from kfac_cli.model.views import Member
 from kfac_cli.numerics.differences.comparison import Agreement, Comparison, Tolerance
+from kfac_cli.numerics.norms import frobenius, skew_norm
 from kfac_cli.numerics.precision import RTOL, coarsest, float_type, noise_floor
-from kfac_cli.numerics.survey import frobenius, skew_norm
 
 # Above this many entries only the hints that stream are tried: the rest hold both arrays whole,
 # and some take eigenvalues.

@@ -7,9 +7,9 @@ import numpy as np
 
 from kfac_cli.commands.compare.hints.pair import ArrayPair, of_matrices
 from kfac_cli.model.arrays import Floats
+from kfac_cli.numerics.norms import frobenius
 from kfac_cli.numerics.precision import EPS, RTOL
 from kfac_cli.numerics.solvers.dense import all_eigenvalues, eigenpairs, singular_values
-from kfac_cli.numerics.survey import frobenius
 
 # A low rank and a definite sign are inherited by a principal submatrix, so that is tried first.
 SAMPLE = 384

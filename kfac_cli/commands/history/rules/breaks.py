@@ -5,6 +5,7 @@ from itertools import groupby
 
 from kfac_cli.commands.history.run import Point, Run, Track
 from kfac_cli.commands.history.signs import Sign, changed_settings, intervals
+from kfac_cli.refusals import describe_bad_values
 from kfac_cli.text import count, some
 
 LOST = (
@@ -71,7 +72,7 @@ def non_finite(run: Run) -> Iterator[Sign]:
         }
         tracks = sorted((by_title[x] for x in layers if x), key=lambda track: not track.matrix)
         name, _, dtype, bad = first.bad[0]
-        evidence = f"{name} holds {bad}"
+        evidence = f"{name} holds {describe_bad_values(bad)}"
         evidence += f", and {count(len(first.bad) - 1, 'other array')} as well" * bool(
             first.bad[1:]
         )
