@@ -1,7 +1,7 @@
 """The mergeable accumulator, and the plan that cuts samples into blocks and ranges.
 
-The cuts depend on the shapes alone, and parts are merged in order, so a result is the same
-whatever threads or machines worked out the parts.
+The cuts depend on the shapes alone, and totals are merged in order, so a result is the same
+whatever threads or machines worked them out.
 """
 
 import functools
@@ -17,6 +17,8 @@ from kfac_cli.model.arrays import Floats, LazyArray, Shape
 
 
 class Mergeable(Protocol):
+    """A total over some samples, which can be joined with the total over others."""
+
     def merge(self, other: Self) -> Self:
         """Take in `other`'s samples, and return self."""
 
@@ -24,16 +26,22 @@ class Mergeable(Protocol):
 Total = TypeVar("Total", bound=Mergeable)
 
 # The most blocks in one range. Fewer are taken when that would leave too few ranges to share out.
-BLOCKS_PER_RANGE, ENOUGH_RANGES = 32, 16
+BLOCKS_PER_RANGE = 32
+ENOUGH_RANGES = 16
+# A block grows to this many entries, 16 MiB in float64, to outweigh its result or stay whole.
+LARGE_BLOCK = 2**21
+# How many times its usual size a block may be, for either reason.
+STRETCH = 4
 
 
 @dataclass
 class Sums:
-    """Sums over samples."""
+    """Arrays that are each a sum over samples."""
 
     terms: list[Floats]
 
     def merge(self, other: Self) -> Self:
+        """Add `other`'s terms to these in place, and return self."""
         for mine, theirs in zip(self.terms, other.terms, strict=True):
             mine += theirs
         return self
@@ -43,13 +51,18 @@ class Sums:
 class Moments:
     """Each channel's mean, and its sum of squared distances from that mean."""
 
-    count: int
-    mean: Floats
-    squares: Floats
+    count: int  # of samples
+    mean: Floats  # [channels]
+    squares: Floats  # [channels]
 
     def merge(self, other: Self) -> Self:
-        # Chan's update. Unlike E[x^2] - E[x]^2, it does not cancel when the mean is large.
-        total, gap = self.count + other.count, other.mean - self.mean
+        """Take in `other`'s samples, and return self.
+
+        This is the update of Chan, Golub and LeVeque (1979). Unlike E[x^2] - E[x]^2, it does not
+        cancel when the mean is large.
+        """
+        total = self.count + other.count
+        gap = other.mean - self.mean
         self.squares += other.squares + gap * gap * (self.count * other.count / total)
         self.mean += gap * (other.count / total)
         self.count = total
@@ -60,7 +73,7 @@ class Moments:
 class Range(Generic[Total]):
     """A task: `measure` on samples [start, stop), `step` at a time. It can be pickled."""
 
-    measure: Callable[[int, int], Total]
+    measure: Callable[[int, int], Total]  # gives the total over samples [start, stop)
     start: int
     stop: int
     step: int
@@ -68,26 +81,31 @@ class Range(Generic[Total]):
 
     @np.errstate(all="ignore")
     def __call__(self) -> Total:
+        """Return the total over the whole range."""
         starts = range(self.start, self.stop, self.step)
         return merged(self.measure(i, min(i + self.step, self.stop)) for i in starts)
 
 
-def merged(parts: Iterable[Total]) -> Total:
+def merged(totals: Iterable[Total]) -> Total:
+    """Return the first of `totals`, with each of the others merged into it in order."""
     with np.errstate(all="ignore"):
-        return functools.reduce(lambda total, part: total.merge(part), parts)
+        return functools.reduce(lambda total, other: total.merge(other), totals)
 
 
 def block_rows(grid: Shape, width: int, result: int) -> int:
-    """Samples in a block of `width` features whose sums have `result` entries.
+    """Return how many samples of `width` features go in a block whose sums have `result` entries.
 
-    A block is several times its result, or adding results would cost more than making them.
-    It is whole examples, or whole image rows, where they fit.
+    `grid` is how the samples are laid out, such as [examples, image rows, image columns].
     """
-    entries = max(arrays.BLOCK, min(4 * result, max(2**21, result // 2)))
+    # A block is several times its result, or adding results would cost more than making them.
+    # Beside a vast result, half of it is all the memory that can be spared.
+    most_entries = max(LARGE_BLOCK, result // 2)
+    entries = max(arrays.BLOCK, min(STRETCH * result, most_entries))
     rows = max(1, entries // max(1, width))
+    # It is whole examples, or else whole image rows, where they fit.
     for axis in range(1, len(grid)):
         unit = math.prod(grid[axis:])
-        if 0 < unit <= 4 * rows and unit * width <= max(entries, 2**21):
+        if 0 < unit <= STRETCH * rows and unit * width <= max(entries, LARGE_BLOCK):
             return max(unit, rows - rows % unit)
     return rows
 
@@ -99,12 +117,18 @@ def ranges(
     sources: Iterable[LazyArray],
     entries: int,
 ) -> list[Range[Total]]:
-    """Tasks that cover `samples`, read from `sources`, each holding about `entries` float64s."""
-    span = step * max(2, min(BLOCKS_PER_RANGE, samples // (step * ENOUGH_RANGES)))
-    footprint = 8 * entries if all(source.concurrent for source in sources) else math.inf
+    """Return tasks that between them run `measure` on all the `samples`, `step` at a time.
+
+    `sources` are the arrays that it reads, and `entries` about how many float64s it holds at once.
+    """
+    blocks = samples // (step * ENOUGH_RANGES)
+    span = step * max(2, min(BLOCKS_PER_RANGE, blocks))
+    is_concurrent = all(source.concurrent for source in sources)
+    footprint = 8 * entries if is_concurrent else math.inf
     starts = range(0, samples, span)
-    return [Range(measure, i, min(i + span, samples), step, footprint) for i in starts]
+    return [Range(measure, start, min(start + span, samples), step, footprint) for start in starts]
 
 
 def run_here(tasks: Sequence[Range[Total]]) -> Total:
+    """Run `tasks` one after another in this thread, and return their merged total."""
     return merged(task() for task in tasks)

@@ -1,4 +1,7 @@
-"""The dense solvers, which give every eigenvalue."""
+"""The dense solvers, which give every eigenvalue.
+
+SciPy is given the transpose, which is in the column order that LAPACK works in without a copy.
+"""
 
 from typing import Literal
 
@@ -8,10 +11,12 @@ from kfac_cli.model.arrays import Floats
 
 # From this width SciPy repays its import: it works in place, and has what the fast paths need.
 WIDE = 1000
+# From this width, the workspace of LAPACK's divide and conquer overflows a 32-bit integer.
+TOO_WIDE_TO_DIVIDE = 32_767
 
 
 def all_eigenvalues(matrix: Floats) -> Floats:
-    """Ascending eigenvalues of a symmetric matrix, which may be overwritten."""
+    """Return the ascending eigenvalues of a symmetric `matrix` [n, n]. It may be overwritten."""
     if len(matrix) < WIDE:
         return np.asarray(np.linalg.eigvalsh(matrix), dtype=np.float64)
     import scipy.linalg
@@ -21,20 +26,23 @@ def all_eigenvalues(matrix: Floats) -> Floats:
 
 
 def eigenpairs(matrix: Floats) -> tuple[Floats, Floats]:
-    """Ascending eigenvalues [n] and eigenvectors [n, n], as columns, of a symmetric matrix."""
+    """Return the ascending eigenvalues [n] of a symmetric `matrix`, and its eigenvectors [n, n].
+
+    The vectors are columns. `matrix` [n, n] is left as it is.
+    """
     if len(matrix) < WIDE:
         values, vectors = np.linalg.eigh(matrix)
     else:
         import scipy.linalg
 
-        # Divide and conquer is the quicker, but its workspace size overflows from 32,767.
-        driver: Literal["evd", "evr"] = "evd" if len(matrix) < 32_767 else "evr"
+        # Divide and conquer, "evd", is the quicker.
+        driver: Literal["evd", "evr"] = "evd" if len(matrix) < TOO_WIDE_TO_DIVIDE else "evr"
         values, vectors = scipy.linalg.eigh(matrix.T, check_finite=False, driver=driver)
     return np.asarray(values, dtype=np.float64), np.asarray(vectors, dtype=np.float64)
 
 
 def singular_values(matrix: Floats) -> Floats:
-    """Ascending singular values of a matrix, which may be overwritten."""
+    """Return the ascending singular values of `matrix` [m, n], which may be overwritten."""
     if min(matrix.shape) < WIDE:
         values = np.linalg.svdvals(matrix)
     else:

@@ -13,55 +13,71 @@ from scipy.linalg import blas, eigh_tridiagonal
 
 from kfac_cli.model.arrays import Floats
 
+# Says, from an estimate, its residual and the steps so far, whether the iteration may stop.
+StoppingTest = Callable[[float, float, int], bool]
+
 
 class Ritz(NamedTuple):
-    """`value` is at most the largest eigenvalue, and within `residual` of some eigenvalue."""
+    """An estimate of the largest eigenvalue, and of its vector.
+
+    `value` is at most the largest eigenvalue, and within `residual` of some eigenvalue.
+    """
 
     value: float
     residual: float
-    vector: Floats
-    enough: bool = False
+    vector: Floats  # [n]
+    converged: bool = False
 
 
 def random_start(*shape: int, seed: int = 20_151_503) -> Floats:
-    """Seeded, so that the same input gives the same output."""
+    """Return normal random numbers of `shape`. They are seeded, so that results repeat."""
     return np.random.default_rng(seed).standard_normal(shape)
 
 
 def worst_error(n: int, steps: int) -> float:
-    """A bound on the relative error after `steps` steps on a positive definite operator.
+    """Return a bound on the relative error after `steps` on a positive definite operator [n, n].
 
-    It is Kuczynski and Wozniakowski's (1992), and holds for any spectrum on all but one random
-    start in a thousand.
+    Kuczynski and Wozniakowski (1992) show, for any spectrum, that a random start leaves an error
+    above e with a chance of at most 1.648 sqrt(n) exp(-sqrt(e) (2 steps - 1)). This is the e for
+    a chance of one in a thousand.
     """
     return (math.log(1648 * math.sqrt(n)) / (2 * steps - 1)) ** 2
 
 
 def lanczos(
-    apply: Callable[[Floats], Floats],
-    start: Floats,
-    steps: int,
-    enough: Callable[[float, float, int], bool],
+    apply: Callable[[Floats], Floats], start: Floats, steps: int, may_stop: StoppingTest
 ) -> Ritz:
-    """Iterate from `start` [n] until `enough(value, residual, steps)`, or for `steps` steps."""
+    """Return an estimate of the largest eigenvalue of the operator that `apply` multiplies by.
+
+    It iterates from `start` [n] until `may_stop`, or for `steps` steps. The value is NaN if the
+    operator overflows.
+    """
     basis = np.empty((len(start), steps), order="F")
-    diagonal, off_diagonal = np.empty(steps), np.empty(steps)
-    vector, norm = start, float(blas.dnrm2(start))
+    # In that basis the operator is a tridiagonal matrix.
+    diagonal = np.zeros(steps)
+    off_diagonal = np.empty(steps)
+    vector = start
+    norm = float(blas.dnrm2(start))
     for k in range(steps):
         known = basis[:, : k + 1]
         known[:, k] = vector / norm
-        vector, diagonal[k] = apply(known[:, k]), 0.0
-        for _ in range(2):  # the second pass removes what rounding left of the first
+        vector = apply(known[:, k])
+        # Take out what the basis already spans. The second pass removes what rounding left.
+        for _ in range(2):
             overlap = blas.dgemv(1.0, known, vector, trans=1)
             vector = blas.dgemv(-1.0, known, overlap, 1.0, vector)
             diagonal[k] += overlap[k]
-        off_diagonal[k] = norm = float(blas.dnrm2(vector))
+        norm = float(blas.dnrm2(vector))
         if not np.isfinite(norm):
             return Ritz(np.nan, np.nan, start)
-        values, mixes = eigh_tridiagonal(
+        off_diagonal[k] = norm
+        largest, coordinates = eigh_tridiagonal(
             diagonal[: k + 1], off_diagonal[:k], select="i", select_range=(k, k)
         )
-        value, residual = float(values[0]), norm * abs(float(mixes[-1, 0]))
-        if done := not norm or enough(value, residual, k + 1):
+        value = float(largest[0])
+        residual = norm * abs(float(coordinates[-1, 0]))
+        converged = norm == 0 or may_stop(value, residual, k + 1)
+        if converged:
             break
-    return Ritz(value, residual, np.asarray(blas.dgemv(1.0, known, mixes[:, 0])), done)
+    eigenvector = np.asarray(blas.dgemv(1.0, known, coordinates[:, 0]))
+    return Ritz(value, residual, eigenvector, converged)

@@ -4,48 +4,65 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kfac_cli.model.arrays import LazyArray
+from kfac_cli.model.arrays import Floats, LazyArray
 from kfac_cli.numerics.finite import BadValues
+from kfac_cli.numerics.norms import is_moderate
 from kfac_cli.numerics.precision import float_type, noise_floor
 from kfac_cli.numerics.spectra.features import Inertia, is_plainly_full_rank
 from kfac_cli.numerics.spectra.measurements import Measurements
 from kfac_cli.numerics.spectra.profile import Profile
 
-# The widest that gains, and how many are taken together.
-NARROW, TOGETHER = 32, 512
+# The widest matrix that gains from this.
+NARROW = 32
+# How many are taken together.
+TOGETHER = 512
 
 
 @np.errstate(all="ignore")
 def measure_narrow(
     arrays: Sequence[LazyArray], precisions: Sequence[str | None]
 ) -> list[Measurements | None]:
-    """As `measure`, for matrices [n, n] of one width. None for those that need its care."""
+    """Return the measurements of matrices [n, n] of one width, each with its `precisions` entry.
+
+    Only one that is symmetric and plainly of full rank is measured here. Any other gets None, and
+    needs the care of `measure`.
+    """
     stack = np.array([array.read() for array in arrays], np.float64)
-    norms, skews = (np.sqrt(np.einsum("kij,kij->k", x, x)) for x in (stack, stack - stack.mT))
     diagonals = stack.diagonal(axis1=1, axis2=2)
-    plain = (norms > 1e-100) & (norms < 1e100) & diagonals.all(axis=1)
-    values = np.linalg.eigvalsh(np.where(plain[:, None, None], 0.5 * stack + 0.5 * stack.mT, 0))
-    facts = zip(
-        norms.tolist(), diagonals.sum(axis=1).tolist(), (skews / norms).tolist(), strict=True
-    )
-    peaks = diagonals.max(axis=1).tolist()
-    found: list[Measurements | None] = [None] * len(arrays)
-    for k, (array, (norm, trace, asymmetry)) in enumerate(zip(arrays, facts, strict=True)):
+    # Lists, since Python's floats are quicker than NumPy's when taken one by one.
+    norms = _norms(stack).tolist()
+    skews = _norms(stack - stack.mT).tolist()
+    traces = diagonals.sum(axis=1).tolist()
+    largest_diagonals = diagonals.max(axis=1).tolist()
+
+    is_plain = np.array([is_moderate(norm) for norm in norms]) & diagonals.all(axis=1)
+    # The others become zeros, since a NaN in one would stop the solver for all.
+    symmetric_parts = np.where(is_plain[:, None, None], 0.5 * stack + 0.5 * stack.mT, 0)
+    eigenvalues = np.linalg.eigvalsh(symmetric_parts)
+
+    measured: list[Measurements | None] = [None] * len(arrays)
+    for k, array in enumerate(arrays):
+        if not is_plain[k]:
+            continue
         precision = precisions[k] or float_type(array.dtype)
-        floor = noise_floor(stack[k], norm, precision, array.unit)
         profile = Profile(
             shape=array.shape,
             dtype=array.dtype,
             bad=BadValues(),
-            frobenius=norm,
-            trace=trace,
-            asymmetry=asymmetry,
+            frobenius=norms[k],
+            trace=traces[k],
+            asymmetry=skews[k] / norms[k],
             precision=precision,
-            floor=floor,
+            floor=noise_floor(stack[k], norms[k], precision, array.unit),
         )
-        smallest, n = float(values[k, 0]), profile.size
-        if not (plain[k] and profile.symmetric and smallest > floor):
-            continue
-        if is_plainly_full_rank(smallest, peaks[k], n, precision):
-            found[k] = Measurements.of(profile, values[k])._replace(inertia=Inertia(n, 0))
-    return found
+        n = profile.size
+        smallest = float(eigenvalues[k, 0])
+        is_definite = profile.symmetric and smallest > profile.floor
+        if is_definite and is_plainly_full_rank(smallest, largest_diagonals[k], n, precision):
+            measured[k] = Measurements.of(profile, eigenvalues[k])._replace(inertia=Inertia(n, 0))
+    return measured
+
+
+def _norms(stack: Floats) -> Floats:
+    """Return the Frobenius norms [k] of a `stack` [k, n, n]."""
+    return np.asarray(np.sqrt(np.einsum("kij,kij->k", stack, stack)), np.float64)
