@@ -92,12 +92,13 @@ class Limits:
             return 0.0
         factor_top = factor_norm / schedule.kept  # at the last refresh, M had nothing larger
         if schedule.epsilon is not None:
-            return float((factor_top + schedule.epsilon) ** (-1 / power))
-        if schedule.scaled or not largest > 0:
+            top = factor_top + schedule.epsilon
+        elif not schedule.scaled and largest > 0:
+            # Whatever the damping was, Y's eigenvalues spread no wider than the factor's did.
+            # NumPy's power gives inf where Python's would raise.
+            top = float(np.float64(largest) ** -power) + factor_top
+        else:
             return 0.0
-        # Whatever the damping was, Y's eigenvalues spread no wider than the factor's did.
-        # NumPy's power gives inf where Python's would raise.
-        top = float(np.float64(largest) ** -power) + factor_top
         return float(top ** (-1 / power)) if top > 0 else 0.0
 
     @property
