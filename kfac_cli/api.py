@@ -27,10 +27,10 @@ from kfac_cli.numerics.spectra.measure import measure
 from kfac_cli.numerics.spectra.regularization import Bounds, regularize
 from kfac_cli.options.damping import damping_from
 from kfac_cli.samples import statistics
-from kfac_cli.samples.batch import channel_samples, pair_up
 from kfac_cli.samples.factors import Method, require_grad_scale
 from kfac_cli.samples.geometry import Convolution, SizesLike
 from kfac_cli.samples.moments import moment_tasks
+from kfac_cli.samples.pairing import channel_samples, pair_up
 from kfac_cli.sources.formats.live import live_array
 from kfac_cli.spelling import as_keywords
 

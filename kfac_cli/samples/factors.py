@@ -1,6 +1,5 @@
 """From a layer's sums to its Kronecker factors, and to EK-FAC's bases and eigenvalues."""
 
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,16 +10,23 @@ from kfac_cli.model.arrays import Floats
 from kfac_cli.numerics.accumulate import Range, Sums
 from kfac_cli.numerics.precision import narrow
 from kfac_cli.numerics.solvers.dense import eigenpairs
-from kfac_cli.samples.embedding import Lookups
+from kfac_cli.samples.embedding import EmbeddingSamples
 from kfac_cli.samples.examples import Basis
-from kfac_cli.samples.statistics import LayerSamples
+from kfac_cli.samples.statistics import LayerSamples, Runner
 from kfac_cli.spelling import option
 
-Runner = Callable[[Sequence[Range[Sums]]], Sums]
 CORRECTED = "corrected_eigenvalues"
 
 
+class Eigenpairs(NamedTuple):
+    """The eigendecomposition of each group's factor."""
+
+    values: Floats  # [groups, k]
+    vectors: Floats | None  # [groups, d, k]; None for a diagonal, which is its own eigenbasis
+
+
 def require_grad_scale(scale: float) -> None:
+    """Raise unless `scale` is finite and not zero."""
     require_range("grad_scale", scale)
     if not scale:
         raise InvalidParameterError(
@@ -28,15 +34,18 @@ def require_grad_scale(scale: float) -> None:
         )
 
 
-def decomposed(stack: Floats) -> tuple[Floats, Floats | None]:
-    """Ascending eigenvalues [k, n] and eigenvectors of a stack. Diagonals [k, n] need none."""
+def decompose(stack: Floats) -> Eigenpairs:
+    """Return the eigenpairs of matrices [groups, d, d], ascending, or of diagonals [groups, d]."""
     if stack.ndim == 2:
-        return stack, None
-    values, vectors = zip(*map(eigenpairs, narrow(stack, "float64", "a factor")), strict=True)
-    return np.stack(values), np.stack(vectors)
+        return Eigenpairs(stack, None)
+    by_group = [eigenpairs(matrix) for matrix in narrow(stack, "float64", "a factor")]
+    values, vectors = zip(*by_group, strict=True)
+    return Eigenpairs(np.stack(values), np.stack(vectors))
 
 
 class Method(NamedTuple):
+    """How factors are made from samples. The gradients are first multiplied by `grad_scale`."""
+
     normalize: Normalize = Normalize.SAMPLES
     grad_scale: float = 1.0
     approximation: Approximation = Approximation.EXPAND
@@ -44,31 +53,44 @@ class Method(NamedTuple):
 
     @property
     def reduce(self) -> bool:
+        """Return whether an example's positions are merged into one sample first."""
         return self.approximation is Approximation.REDUCE
 
+    @property
+    def by_example(self) -> bool:
+        """Return whether the results depend on which samples belong to one example."""
+        return self.reduce or self.ekfac
+
     def names(self, layer: LayerSamples) -> list[str]:
-        """Those of its results. A diagonal A is its own eigenbasis."""
-        names = ["A", "G", "QA", "QG", CORRECTED][: 5 if self.ekfac else 2]
-        if isinstance(layer, Lookups):
-            return ["A_diagonal", *(name for name in names[1:] if name != "QA")]
-        return names
+        """Return the names of the arrays that `results` gives for `layer`, in order."""
+        if isinstance(layer, EmbeddingSamples):
+            return ["A_diagonal", "G", "QG", CORRECTED] if self.ekfac else ["A_diagonal", "G"]
+        return ["A", "G", "QA", "QG", CORRECTED] if self.ekfac else ["A", "G"]
 
     def tasks(self, layer: LayerSamples) -> list[Range[Sums]]:
+        """Return the tasks that merge to the sums behind A and G."""
         return layer.reduced_tasks() if self.reduce else layer.factor_tasks()
 
     @np.errstate(all="ignore")
     def results(self, layer: LayerSamples, run: Runner) -> dict[str, Floats]:
-        """Matrices for one group, and stacks for several."""
-        over_a, over_g = layer.divisors(self.normalize, self.reduce)
+        """Return A [in, in] and G [out, out] by name. With several groups each is a stack.
+
+        EK-FAC adds their eigenvectors QA and QG, and the corrected eigenvalues [out, in], which
+        are mean_n (QG^T D[n] QA)^2. An Embedding has A_diagonal [V] in place of A, and no QA.
+        """
+        divisors = layer.divisors(self.normalize, self.reduce)
+        squared_scale = self.grad_scale * self.grad_scale
         a, g = run(self.tasks(layer)).terms
-        a /= over_a
-        g *= self.grad_scale * self.grad_scale
-        g /= over_g
-        found = [a, g]
+        a /= divisors.a
+        g *= squared_scale
+        g /= divisors.g
+        stacks = [a, g]
         if self.ekfac:
-            basis = Basis(decomposed(a)[1], decomposed(g)[1])
+            basis = Basis(decompose(a).vectors, decompose(g).vectors)
             (corrected,) = run(layer.square_tasks([basis])).terms
-            corrected *= self.grad_scale * self.grad_scale / layer.terms
-            found += [*(q for q in basis if q is not None), corrected]
-        stacks = zip(self.names(layer), found, strict=True)
-        return {name: x if layer.groups > 1 else x[0] for name, x in stacks}
+            corrected *= squared_scale / layer.examples_or_rows
+            stacks += [vectors for vectors in basis if vectors is not None]
+            stacks.append(corrected)
+        if layer.groups == 1:
+            stacks = [stack[0] for stack in stacks]
+        return dict(zip(self.names(layer), stacks, strict=True))

@@ -5,7 +5,6 @@ basis where K is diagonal, <F, K> needs only F's own diagonal there, mean_n (QG^
 """
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,133 +12,134 @@ import numpy as np
 from kfac_cli.limits import require_result
 from kfac_cli.model.arrays import Floats
 from kfac_cli.numerics.precision import narrow
-from kfac_cli.runtime.progress import track
-from kfac_cli.samples.embedding import Lookups, added, uses
-from kfac_cli.samples.examples import Basis, Examples
-from kfac_cli.samples.factors import Runner, decomposed
-from kfac_cli.samples.statistics import LayerSamples
-
-# Entries of the examples that are held while the rest go by, and of those that go by.
-HELD, PASSING = 2**23, 2**20
-# The most rows on each side of one product of two blocks.
-ROWS = 1024
+from kfac_cli.samples.embedding import EmbeddingSamples, read_uses, sum_by_index
+from kfac_cli.samples.examples import Basis
+from kfac_cli.samples.factors import Eigenpairs, decompose
+from kfac_cli.samples.fisher_norm import squared_fisher_norm
+from kfac_cli.samples.statistics import COPIES, LayerSamples, Runner
 
 
 class Errors(NamedTuple):
-    """Each is |K - F|_F / |F|_F."""
+    """|K - F| / |F| in Frobenius norm, for each approximation K."""
 
-    expand: float
-    reduce: float
-    ekfac: float
-    diagonal: float
+    expand: float  # K-FAC with a sample for each position
+    reduce: float  # K-FAC with a sample for each example
+    ekfac: float  # F's own diagonal in the eigenbasis of `expand`
+    diagonal: float  # F's own diagonal
 
 
 class Fit(NamedTuple):
+    """The two numbers that an approximation K contributes to |K - F|^2."""
+
     inner: float  # <F, K>
-    square: float  # |K|^2
+    squared_norm: float  # |K|^2
 
     @classmethod
-    def of(cls, diagonal: Floats, eigenvalues: Floats) -> "Fit":
-        return cls(float(np.vdot(diagonal, eigenvalues)), float(np.vdot(eigenvalues, eigenvalues)))
+    def of(cls, fisher_diagonal: Floats, eigenvalues: Floats) -> "Fit":
+        """Return the fit of a K with `eigenvalues`, given F's diagonal in K's eigenbasis."""
+        inner = float(np.vdot(fisher_diagonal, eigenvalues))
+        return cls(inner, float(np.vdot(eigenvalues, eigenvalues)))
+
+    def error(self, fisher_squared_norm: float) -> float:
+        """Return |K - F| / |F|, given |F|^2."""
+        squared_distance = fisher_squared_norm - 2 * self.inner + self.squared_norm
+        return math.sqrt(max(squared_distance, 0) / fisher_squared_norm)
 
 
 @np.errstate(all="ignore")
 def fisher_errors(layer: LayerSamples, run: Runner) -> Errors | None:
-    """None if every example's gradient is zero."""
-    n, plans = layer.terms, (layer.factor_tasks(), layer.reduced_tasks())
-    layer.square_tasks([Basis(), Basis()])  # so that a layer past a limit is refused at once
-    square, reduce = _sparse(layer) if isinstance(layer, Lookups) else (_square(layer), None)
-    if not narrow(np.array(square), "float64", "the Fisher's norm"):
+    """Return the error of each approximation, or None if every example's gradient is zero."""
+    # Planning comes first, so that a layer past a limit is refused before the slow work.
+    expand_tasks = layer.factor_tasks()
+    reduce_tasks = layer.reduced_tasks()
+    layer.square_tasks([Basis(), Basis()])
+
+    reduce = None
+    if isinstance(layer, EmbeddingSamples):
+        squared_norm, reduce = _embedding_norm_and_reduce(layer)
+    else:
+        squared_norm = squared_fisher_norm(layer)
+    narrow(np.array(squared_norm), "float64", "the Fisher's norm")  # raises if it overflowed
+    if squared_norm == 0:
         return None
 
-    def fits(sums: list[Floats], samples: int, *more: Basis) -> list[Fit]:
-        """Of G (x) A, of EK-FAC in its basis, and of F's diagonal in `more` bases."""
-        (a, qa), (g, qg) = _spanning(sums.pop(0), samples), _spanning(sums.pop(), samples)
-        # A pass for each basis, since two at once take half as much memory again.
-        bases = [Basis(qa, qg), *more]
-        diagonals = [run(layer.square_tasks([basis])).terms[0] / n for basis in bases]
-        products = g[:, :, None] * a[:, None, :] / (samples * n)
-        return [Fit.of(diagonals[0], products), *(Fit.of(x, x) for x in diagonals)]
-
-    expand, ekfac, diagonal = fits(run(plans[0]).terms, layer.samples, Basis())
-    reduce = reduce or (expand if layer.samples == n else fits(run(plans[1]).terms, n)[0])
-    gaps = (square - 2 * fit.inner + fit.square for fit in (expand, reduce, ekfac, diagonal))
-    return Errors(*(math.sqrt(max(gap, 0) / square) for gap in gaps))
+    examples = layer.examples_or_rows
+    expand, ekfac = _kronecker_fits(layer, run(expand_tasks).terms, layer.samples, run)
+    if reduce is None and layer.samples == examples:
+        reduce = expand  # each example has one position
+    elif reduce is None:
+        reduce, _ = _kronecker_fits(layer, run(reduce_tasks).terms, examples, run)
+    fisher_diagonal = _fisher_diagonal(layer, Basis(), run)
+    diagonal = Fit.of(fisher_diagonal, fisher_diagonal)
+    return Errors(*(fit.error(squared_norm) for fit in (expand, reduce, ekfac, diagonal)))
 
 
-def _spanning(sums: Floats, samples: int) -> tuple[Floats, Floats | None]:
-    """The eigenpairs of a sum of so many outer products, less those that must be zero."""
-    values, vectors = decomposed(sums)
+def _kronecker_fits(
+    layer: LayerSamples, sums: list[Floats], samples: int, run: Runner
+) -> tuple[Fit, Fit]:
+    """Return the fit of G (x) A, and that of EK-FAC in the same eigenbasis.
+
+    `sums` is [sum(a a^T), sum(g g^T)] over so many `samples`. It is emptied, so that each sum is
+    freed once it has been decomposed.
+    """
+    a = _nonzero_eigenpairs(sums.pop(0), samples)
+    g = _nonzero_eigenpairs(sums.pop(0), samples)
+    fisher_diagonal = _fisher_diagonal(layer, Basis(a.vectors, g.vectors), run)
+    eigenvalues = g.values[:, :, None] * a.values[:, None, :] / (samples * layer.examples_or_rows)
+    return Fit.of(fisher_diagonal, eigenvalues), Fit.of(fisher_diagonal, fisher_diagonal)
+
+
+def _fisher_diagonal(layer: LayerSamples, basis: Basis, run: Runner) -> Floats:
+    """Return F's diagonal in `basis`, as [groups, q, p].
+
+    Each basis has a pass of its own, since two at once take half as much memory again.
+    """
+    return run(layer.square_tasks([basis])).terms[0] / layer.examples_or_rows
+
+
+def _nonzero_eigenpairs(sums: Floats, samples: int) -> Eigenpairs:
+    """Return the top `samples` eigenpairs of a sum of so many outer products: the rest are 0."""
+    values, vectors = decompose(sums)
     if vectors is None:
-        return values, None
-    return values[:, -samples:], np.ascontiguousarray(vectors[..., -samples:])
+        return Eigenpairs(values, None)
+    return Eigenpairs(values[:, -samples:], np.ascontiguousarray(vectors[..., -samples:]))
 
 
-def _square(layer: LayerSamples) -> float:
-    """|F|^2. <D[n], D[m]> is also sum_ts (a[n, t] . a[m, s]) (g[n, t] . g[m, s])."""
-    batches, ins, outs = layer.by_example(), layer.group_in, layer.group_out
-    longest = max(x.locations for x in batches)
-    by_position = longest**2 * (ins + outs) < ins * outs
-    each = layer.groups * (longest * (ins + outs) if by_position else ins * outs)
-    # A block's products with another are held too, and the samples that its D is made from.
-    most = ROWS // (longest if by_position else 1) // math.isqrt(layer.groups)
-    # A wide layer's eigenvectors will take more memory than this anyway, so it may as well be used.
-    allowance = min(4, max(1, 4 * layer.groups * (ins**2 + outs**2) // HELD))
-    step = max(1, min(allowance * PASSING // max(each, longest * batches[0].width), most))
-    blocks = [(x, i, min(i + step, x.number)) for x in batches for i in range(0, x.number, step)]
-    room = max(1, allowance * HELD // (step * each))
+def _embedding_norm_and_reduce(layer: EmbeddingSamples) -> tuple[float, Fit]:
+    """Return an Embedding's |F|^2, and the fit of K-FAC-reduce.
 
-    def read(examples: Examples, first: int, last: int) -> tuple[Floats, ...]:
-        if by_position:
-            return next(examples.chunks(first, last))[:2]
-        return (examples.gradients(first, last).reshape(layer.groups, last - first, 1, -1),)
-
-    def terms() -> Iterator[float]:
-        for start in range(0, len(blocks), room):
-            held: list[tuple[Floats, ...]] = []
-            for block in blocks[start:]:
-                other = read(*block)
-                total = 2 * sum(_products(mine, other) for mine in held)
-                if len(held) < room:
-                    held.append(other)
-                    total += _products(other, other)
-                yield total
-
-    count = sum(len(blocks) - start for start in range(0, len(blocks), room))
-    return math.fsum(track(terms(), count, "Pairing examples")) / layer.terms**2
-
-
-def _products(left: tuple[Floats, ...], right: tuple[Floats, ...]) -> float:
-    """sum_nm <D[n], D[m]>^2, from arrays [groups, n, t, d] whose outer products sum to D."""
-    kernel = np.ones(())
-    for x, y in zip(left, right, strict=True):
-        kernel = kernel * (
-            x.reshape(len(x), -1, x.shape[-1]) @ y.reshape(len(y), -1, y.shape[-1]).mT
-        )
-    inner = kernel.reshape(*left[0].shape[:3], *right[0].shape[1:3]).sum(axis=(0, 2, 4))
-    return float(np.vdot(inner, inner))
-
-
-def _sparse(layer: Lookups) -> tuple[float, Fit]:
-    """|F|^2 and the fit of reduce, whose A is dense, from the ids that each example has."""
+    Under reduce, A = mean_m abar[m] abar[m]^T is dense [V, V], so it is not formed. Two examples
+    meet only in the ids that both have, so each is paired with the rest through sparse matrices.
+    """
     from scipy.sparse import csr_array
 
-    (examples,), n = layer.by_example(), layer.terms
-    require_result("the examples' gradients", (layer.samples, layer.group_out), copies=4)
-    owner, ids, share, d = uses(layer.group_in, examples, 0, examples.number)
-    # Row u of `spread` is D[owner[u]]'s column ids[u], and a row of `bags` is an example's abar.
-    spread = csr_array((np.ones(len(ids)), (np.arange(len(ids)), ids)), (len(ids), layer.group_in))
-    bags = csr_array((share, (owner, ids)), (examples.number, layer.group_in))
-    by_id, bags_by_id = spread.T.tocsr(), bags.T.tocsr()
-    sums = added(owner, d, examples.number)
-    g = sums.T @ sums / n
-    square = inner = overlap = 0.0
-    for mine in np.split(np.arange(len(ids)), np.flatnonzero(np.diff(owner)) + 1):
-        alike = by_id[ids[mine]].tocoo()
-        dots = np.einsum("ud,ud->u", d[mine][alike.row], d[alike.col])
-        square += float(np.square(np.bincount(owner[alike.col], dots)).sum())
-        seen = bags_by_id[ids[mine]].T
-        applied = np.asarray(seen @ d[mine])
+    (examples,) = layer.by_example()
+    n = layer.examples_or_rows
+    vocabulary = layer.group_in
+    require_result("the examples' gradients", (layer.samples, layer.group_out), COPIES)
+    uses = read_uses(vocabulary, examples, 0, examples.number)
+    count = len(uses.id)
+    every_use = np.arange(count)
+    # Row v of the first marks the uses of id v. Column m of the second is abar[m].
+    uses_by_id = csr_array((np.ones(count), (uses.id, every_use)), (vocabulary, count))
+    mean_inputs = csr_array((uses.share, (uses.id, uses.example)), (vocabulary, examples.number))
+    summed_gradients = sum_by_index(uses.example, uses.gradient, examples.number)
+    g = summed_gradients.T @ summed_gradients / n
+
+    gradient_products = 0.0  # sum_nm <D[n], D[m]>^2
+    inner = 0.0  # sum_nm (D[n] abar[m])^T G (D[n] abar[m])
+    input_products = 0.0  # sum_nm (abar[n] . abar[m])^2
+    for own_uses in np.split(every_use, np.flatnonzero(np.diff(uses.example)) + 1):
+        ids = uses.id[own_uses]
+        columns = uses.gradient[own_uses]
+
+        same_id = uses_by_id[ids].tocoo()
+        dots = np.einsum("ud,ud->u", columns[same_id.row], uses.gradient[same_id.col])
+        gradient_products += float(np.square(np.bincount(uses.example[same_id.col], dots)).sum())
+
+        shares = mean_inputs[ids].T  # [examples, this example's ids]
+        applied = np.asarray(shares @ columns)
         inner += float(np.vdot(applied @ g, applied))
-        overlap += float(np.square(np.asarray(seen @ share[mine])).sum())
-    return square / n**2, Fit(inner / n**2, overlap / n**2 * float(np.vdot(g, g)))
+        input_products += float(np.square(np.asarray(shares @ uses.share[own_uses])).sum())
+    reduce = Fit(inner / n**2, input_products / n**2 * float(np.vdot(g, g)))
+    return gradient_products / n**2, reduce

@@ -14,55 +14,79 @@ from kfac_cli.text import dims
 
 
 class Mask(NamedTuple):
-    """A flag for each sample. An example with no real position is no example."""
+    """A flag for each sample of a batch: 1 if it is real, and 0 if it is padding."""
 
     flags: Samples
-    samples: int
-    examples: int | None
+    samples: int  # the number of real ones
+    examples: int | None  # those with a real sample; None if nothing tells N from T
 
     @classmethod
     def over(cls, array: LazyArray, grid: Shape) -> "Mask":
-        """`array` is [N, T] or has the shape of `grid`, the samples of the layer's output."""
-        ones = tuple(n for n in array.shape if n != 1), tuple(n for n in grid if n != 1)
-        flat = min(array.ndim, len(grid)) == 1
-        merged = min(array.ndim, len(grid)) == 2 and array.shape[0] == grid[0]
-        if (
-            array.size != math.prod(grid)
-            or not array.ndim
-            or not (flat or merged or ones[0] == ones[1])
-        ):
+        """Read and check the mask `array`, for a layer whose samples have the shape `grid`.
+
+        It is [N, T], or has the shape of `grid`.
+        """
+        if not _covers(array, grid):
             raise DimensionMismatchError(
                 f"the mask {array.label} is {dims(array.shape)}, but the layer's output has "
                 f"{dims(grid)} positions. It must be [N, T], with 1 for a real position."
             )
-        flags, total = Samples(Unsqueezed(array, array.ndim), array.ndim), array.size
-        number = next((shape[0] for shape in (grid, array.shape) if len(shape) > 1), None)
-        samples, seen = 0, np.zeros(number or 0, bool)
-        for start in range(0, total, arrays.BLOCK):
-            values = flags.rows(start, min(start + arrays.BLOCK, total), checked=False).ravel()
-            if (odd := values[(values != 0) & (values != 1)]).size:
-                raise InvalidParameterError(
-                    f"the mask {array.label} holds {odd[0]:g}. It must have 1 for a real position "
-                    "and 0 for padding."
-                )
-            real = start + np.flatnonzero(values)
+        flags = Samples(Unsqueezed(array, array.ndim), array.ndim)
+        examples = 0
+        if len(grid) > 1:
+            examples = grid[0]
+        elif array.ndim > 1:
+            examples = array.shape[0]
+
+        samples = 0
+        has_real_sample = np.zeros(examples, bool)
+        for start in range(0, array.size, arrays.BLOCK):
+            real = _real_indices(flags, start, min(start + arrays.BLOCK, array.size), array.label)
             samples += len(real)
-            if number:
-                seen[real // (total // number)] = True
-        return cls(flags, samples, int(seen.sum()) if number else None)
+            if examples:
+                has_real_sample[real // (array.size // examples)] = True
+        return cls(flags, samples, int(has_real_sample.sum()) if examples else None)
 
     def kept(self, start: int, stop: int) -> Array:
-        """[stop - start] booleans."""
+        """Return whether each of the samples [start, stop) is real, as [stop - start] booleans."""
         return np.asarray(self.flags.rows(start, stop, checked=False).ravel() != 0)
 
 
-class Unpadded(View):
-    """The mask of the `base` ids that are not `padding`, and that `mask` keeps."""
+def _covers(mask: LazyArray, grid: Shape) -> bool:
+    """Return whether `mask` has one flag for each sample of `grid`, in the same order."""
+    if mask.ndim == 0 or mask.size != math.prod(grid):
+        return False
+    fewest_axes = min(mask.ndim, len(grid))
+    if fewest_axes == 1:
+        return True
+    if fewest_axes == 2 and mask.shape[0] == grid[0]:
+        return True  # [N, H * W] against [N, H, W]
+    return [n for n in mask.shape if n != 1] == [n for n in grid if n != 1]
 
-    def __init__(self, base: LazyArray, padding: int, mask: LazyArray | None) -> None:
+
+def _real_indices(flags: Samples, start: int, stop: int, label: str) -> Array:
+    """Return the indices of the real samples in [start, stop). Raise unless all are 0 or 1."""
+    values = flags.rows(start, stop, checked=False).ravel()
+    invalid = values[(values != 0) & (values != 1)]
+    if invalid.size:
+        raise InvalidParameterError(
+            f"the mask {label} holds {invalid[0]:g}. It must have 1 for a real position "
+            "and 0 for padding."
+        )
+    return start + np.flatnonzero(values)
+
+
+class Unpadded(View):
+    """An Embedding's mask: 1 where the id in `base` is not `padding_id`, and `mask` keeps it."""
+
+    def __init__(self, base: LazyArray, padding_id: int, mask: LazyArray | None) -> None:
         super().__init__(base, base.shape)
-        self.padding, self.mask = padding, mask
+        self.padding_id = padding_id
+        self.mask = mask
 
     def _read(self, box: Box) -> Array:
-        real = self.base.read(box) != self.padding
-        return np.asarray(real * self.mask.read(box) if self.mask else real)
+        real = self.base.read(box) != self.padding_id
+        if self.mask is None:
+            return np.asarray(real)
+        # A product keeps any flag that is neither 0 nor 1, so that it is still refused.
+        return np.asarray(real * self.mask.read(box))

@@ -1,8 +1,9 @@
-"""The sums over a layer's samples: g a^T, a a^T and g g^T."""
+"""All the samples of one layer, and the tasks that sum g a^T, a a^T and g g^T over them."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,113 +12,134 @@ from kfac_cli.errors import DimensionMismatchError, InvalidParameterError
 from kfac_cli.limits import require_result
 from kfac_cli.model.arrays import Floats
 from kfac_cli.numerics.accumulate import Range, Sums, ranges
-from kfac_cli.numerics.finite import require_finite
-from kfac_cli.numerics.norms import frobenius
-from kfac_cli.samples import lags
+from kfac_cli.samples import lags, products
 from kfac_cli.samples.batch import Batch
-from kfac_cli.samples.examples import Basis, Examples, by_group
-from kfac_cli.samples.geometry import Geometry
-from kfac_cli.samples.rows import Patches, Samples, require_same_features, sample_tasks
+from kfac_cli.samples.examples import Basis, Examples
+from kfac_cli.samples.geometry import Columns, Geometry
+from kfac_cli.samples.patches import Patches
+from kfac_cli.samples.rows import Samples, require_same_features, sample_tasks
 from kfac_cli.spelling import option
 
-CACHED = 2**17
+# Runs tasks, here or on workers, and returns their merged sums.
+Runner = Callable[[Sequence[Range[Sums]]], Sums]
+
+# How many times over a sum may be in memory while its parts are made and merged.
+COPIES = 4
+
+
+class Divisors(NamedTuple):
+    """What sum(a a^T) and sum(g g^T) are divided by, to give A and G."""
+
+    a: int
+    g: int
 
 
 class LayerSamples:
-    """The batches of one layer, checked against one another, its geometry and its groups."""
+    """The batches of one layer, checked against one another, its geometry and its groups.
+
+    `group_in` and `group_out` are the features of one group, which the shapes below call `in` and
+    `out`. With `bias`, each input gains a last feature of 1, and `group_in` counts it. `samples`
+    and `examples` count the real ones, and `examples` is None if nothing tells N from T.
+
+    The `_tasks` methods read no data. They raise if the result would be too large.
+    """
 
     def __init__(self, batches: Sequence[Batch], groups: int = 1, bias: bool = False) -> None:
         if not isinstance(groups, int | np.integer) or groups < 1:
             raise InvalidParameterError(
                 f"{option('groups')} must be at least 1 and whole, not {groups}."
             )
-        self.batches, self.groups, self.add_bias = batches, int(groups), bias
-        inputs, grads, geometry, _ = batches[0]
-        for side in zip(*(batch.sides for batch in batches), strict=True):
-            require_same_features(side)
-        self.in_channels, self.has_bias = _read_columns(inputs, geometry, bias)
-        for samples, number, noun in (
-            (inputs, self.in_channels or inputs.features, "input channels"),
-            (inputs, inputs.features, "columns"),
-            (grads, grads.features, "output channels"),
-        ):
-            if number % groups:
-                raise DimensionMismatchError(
-                    f"{samples.array.label} has {number} {noun}, which {groups} groups do not "
-                    f"divide. Check {option('groups')}."
-                )
-        self.group_in = inputs.features // self.groups + bias
+        require_same_features([batch.inputs for batch in batches])
+        require_same_features([batch.grads for batch in batches])
+        inputs, grads = batches[0].sides
+        columns = _read_columns(inputs, batches[0].geometry, bias)
+        _require_divisible(inputs, columns.in_channels or inputs.features, "input channels", groups)
+        _require_divisible(inputs, inputs.features, "columns", groups)
+        _require_divisible(grads, grads.features, "output channels", groups)
+
+        self.batches = batches
+        self.groups = int(groups)
+        self.add_bias = bias
+        self.in_channels = columns.in_channels
+        self.has_bias = columns.has_bias
+        self.group_in = inputs.features // self.groups
+        if bias:
+            self.group_in += 1
         self.group_out = grads.features // self.groups
         self.samples = sum(batch.samples for batch in batches)
-        counts = [batch.examples for batch in batches]
-        self.examples = None if None in counts else sum(n or 0 for n in counts)
+        counts = [batch.examples for batch in batches if batch.examples is not None]
+        self.examples = sum(counts) if len(counts) == len(batches) else None
+
+    @property
+    def examples_or_rows(self) -> int:
+        """Return the number of examples, where each row of a flat batch counts as one."""
+        return sum(batch.examples or batch.samples for batch in self.batches)
+
+    @property
+    def weights(self) -> int:
+        """Return the number of the layer's weights, its bias included."""
+        return self.groups * self.group_out * self.group_in
 
     def cross_tasks(self) -> list[Range[Sums]]:
-        """Tasks whose merged term is sum(g a^T), shaped [groups, out / groups, in / groups]."""
-        shape = self.groups, self.group_out, self.group_in
-        require_result("the statistic", shape[self.groups == 1 :], copies=4)
-        return [
-            task
-            for batch in self.batches
-            for task in self._plan(partial(_cross, batch, *self._options), batch, math.prod(shape))
-        ]
+        """Return tasks that merge to sum(g a^T) [groups, out, in]."""
+        self._require_stack("the statistic", self.group_out, self.group_in, COPIES)
+        tasks = []
+        for batch in self.batches:
+            measure = partial(products.cross_sums, batch, self.groups, self.add_bias)
+            tasks += sample_tasks(measure, batch.sides, batch.grid, self.weights)
+        return tasks
 
     def factor_tasks(self) -> list[Range[Sums]]:
-        """Tasks whose merged terms are sum(a a^T) and sum(g g^T), each a stack by group."""
-        result, tasks = self._factor_entries(), []
+        """Return tasks that merge to sum(a a^T) [groups, in, in], sum(g g^T) [groups, out, out]."""
+        entries = self._checked_factor_entries()
+        tasks = []
         for batch in self.batches:
             inputs = batch.inputs
-            whole = self.groups == 1 and not batch.mask
-            if whole and isinstance(inputs, Patches) and lags.suits(inputs):
-                examples = lags.block_examples(inputs)
-                step = examples * math.prod(inputs.grid[1:])
-                held = step * (3 * inputs.channels + 2 * batch.grads.features) + 4 * result
-                measure = partial(_lag_grams, inputs, batch.grads, self.add_bias)
-                tasks += ranges(measure, inputs.count, step, [s.array for s in batch.sides], held)
+            is_plain = self.groups == 1 and batch.mask is None
+            if is_plain and isinstance(inputs, Patches) and lags.suits(inputs):
+                tasks += self._lag_tasks(inputs, batch.grads, entries)
             else:
-                tasks += self._plan(partial(_grams, batch, *self._options), batch, result)
+                measure = partial(products.factor_sums, batch, self.groups, self.add_bias)
+                tasks += sample_tasks(measure, batch.sides, batch.grid, entries)
         return tasks
 
     def reduced_tasks(self) -> list[Range[Sums]]:
-        """As `factor_tasks`, with the mean input and the summed gradient of each example."""
-        return self._over(Examples.reduced, self._factor_entries())
+        """Return tasks like `factor_tasks`, of each example's mean input and summed gradient."""
+        return self._example_tasks(Examples.reduced, self._checked_factor_entries())
 
     def square_tasks(self, bases: Sequence[Basis]) -> list[Range[Sums]]:
-        """Tasks whose merged terms are sum_n (QG^T D[n] QA)^2 in each of `bases`."""
-        shape = self.groups, self.group_out, self.group_in
-        require_result("the corrected eigenvalues", shape[self.groups == 1 :], 5 * len(bases))
-        return self._over(partial(Examples.squares, bases=bases), len(bases) * math.prod(shape))
+        """Return tasks that merge to sum_n (QG^T D[n] QA)^2 [groups, q, p] in each of `bases`."""
+        copies = (COPIES + 1) * len(bases)  # the one more is D[n] itself
+        self._require_stack("the corrected eigenvalues", self.group_out, self.group_in, copies)
+        measure = partial(Examples.squares, bases=bases)
+        return self._example_tasks(measure, len(bases) * self.weights)
 
     def padding_tasks(self) -> list[Range[Sums]]:
-        """Tasks whose merged term is sum |g|^2 over the padding, and over the real samples."""
-        return [
-            task
-            for batch in self.batches
-            for task in sample_tasks(partial(_padding, batch), [batch.grads], batch.grid, 2)
-        ]
+        """Return tasks that merge to [sum |g|^2 over the padding, the same over real samples]."""
+        tasks = []
+        for batch in self.batches:
+            measure = partial(products.padding_sums, batch)
+            tasks += sample_tasks(measure, [batch.grads], batch.grid, result_entries=2)
+        return tasks
 
     def by_example(self) -> list[Examples]:
+        """Return each batch as examples. Raise for patches that do not tell their example."""
         for batch in self.batches:
             if batch.examples is None and batch.geometry.taps > 1:
                 raise DimensionMismatchError(
                     f"{batch.inputs.array.label} and {batch.grads.array.label} are 2-D, so they do "
                     "not tell which patches belong to one example. Save them as [N, T, features]."
                 )
-        return [Examples(batch, *self._options) for batch in self.batches]
+        return [Examples(batch, self.groups, self.add_bias) for batch in self.batches]
 
-    @property
-    def terms(self) -> int:
-        """How many examples there are, taking each row for one where nothing says otherwise."""
-        return sum(batch.examples or batch.samples for batch in self.batches)
-
-    def divisors(self, normalize: Normalize, reduce: bool = False) -> tuple[int, int]:
-        """What the sums of A and of G are divided by."""
+    def divisors(self, normalize: Normalize, reduce: bool = False) -> Divisors:
+        """Return what the factors' sums are divided by. With `reduce`, a sample is an example."""
         if normalize is Normalize.NONE:
-            return 1, 1
+            return Divisors(1, 1)
         if reduce:
-            return self.terms, self.terms
+            return Divisors(self.examples_or_rows, self.examples_or_rows)
         if normalize is Normalize.SAMPLES:
-            return self.samples, self.samples
+            return Divisors(self.samples, self.samples)
         if self.examples is None:
             flat = next(batch for batch in self.batches if batch.examples is None)
             raise DimensionMismatchError(
@@ -126,94 +148,74 @@ class LayerSamples:
                 "[N, T, features]; where T is 1, as in a linear layer, "
                 f"{option('normalize', 'samples')} gives the same factors."
             )
-        return self.samples, self.examples
+        return Divisors(self.samples, self.examples)
 
-    @property
-    def _options(self) -> tuple[int, bool]:
-        return self.groups, self.add_bias
+    def _lag_tasks(self, inputs: Patches, grads: Samples, entries: int) -> list[Range[Sums]]:
+        """Return one batch's `factor_tasks`, done by lags. The factors have so many `entries`."""
+        step = lags.block_examples(inputs) * math.prod(inputs.grid[1:])
+        working_entries = step * (3 * inputs.channels + 2 * grads.features) + COPIES * entries
+        measure = partial(products.factor_sums_by_lag, inputs, grads, self.add_bias)
+        return ranges(measure, inputs.count, step, [inputs.array, grads.array], working_entries)
 
-    def _plan(self, measure: "partial[Sums]", batch: Batch, result: int) -> list[Range[Sums]]:
-        return sample_tasks(measure, batch.sides, batch.grid, result)
-
-    def _over(
-        self, measure: Callable[[Examples, int, int], Sums], result: int
+    def _example_tasks(
+        self, measure: Callable[[Examples, int, int], Sums], result_entries: int
     ) -> list[Range[Sums]]:
-        """Tasks that each measure a range of whole examples."""
-        return [task for x in self.by_example() for task in x.tasks(partial(measure, x), result)]
+        """Return tasks that call `measure(examples, first, last)` on ranges of whole examples."""
+        tasks = []
+        for examples in self.by_example():
+            tasks += examples.tasks(partial(measure, examples), result_entries)
+        return tasks
 
-    def _factor_entries(self) -> int:
-        for name, size in (("A", self.group_in), ("G", self.group_out)):
-            require_result(name, (self.groups, size, size)[self.groups == 1 :], copies=4)
+    def _checked_factor_entries(self) -> int:
+        """Return the number of entries in A and G together. Raise if either is too large."""
+        self._require_stack("A", self.group_in, self.group_in, COPIES)
+        self._require_stack("G", self.group_out, self.group_out, COPIES)
         return self.groups * (self.group_in**2 + self.group_out**2)
 
+    def _require_stack(self, name: str, rows: int, columns: int, copies: int) -> None:
+        """Raise unless a matrix [rows, columns] for each group can be held `copies` times."""
+        shape = (rows, columns) if self.groups == 1 else (self.groups, rows, columns)
+        require_result(name, shape, copies)
 
-def _read_columns(
-    inputs: Samples, geometry: Geometry, bias: bool
-) -> tuple[int | None, bool | None]:
+
+def _require_divisible(samples: Samples, number: int, noun: str, groups: int) -> None:
+    if number % groups:
+        raise DimensionMismatchError(
+            f"{samples.array.label} has {number} {noun}, which {groups} groups do not "
+            f"divide. Check {option('groups')}."
+        )
+
+
+def _read_columns(inputs: Samples, geometry: Geometry, add_bias: bool) -> Columns:
+    """Return what the inputs' columns stand for, once a bias column is added if one is asked."""
     if isinstance(inputs, Patches):
-        return inputs.channels, bias
-    channels, has_bias = geometry.read_columns(inputs.features, inputs.array.label)
-    if not bias:
-        return channels, has_bias
-    if has_bias:
+        return Columns(inputs.channels, add_bias)
+    stored = geometry.read_columns(inputs.features, inputs.array.label)
+    if not add_bias:
+        return stored
+    if stored.has_bias:
         raise DimensionMismatchError(
             f"{inputs.array.label} has {inputs.features} columns, so it already ends in a bias "
             f"column. Leave out {option('bias')}."
         )
-    return (inputs.features // geometry.taps if geometry.kernel else None), True
-
-
-def _cross(batch: Batch, groups: int, bias: bool, start: int, stop: int) -> Sums:
-    inputs, grads, _ = batch.rows(start, stop, checked=False)
-    g = by_group(grads, groups)
-    # Each run is widened just before it is used, so that it is still in the cache.
-    run = max(CACHED // inputs.shape[1], 3 * g.shape[-1])
-    total = g[:, :run].mT @ by_group(inputs[:run], groups)
-    for i in range(run, len(inputs), run):
-        total += g[:, i : i + run].mT @ by_group(inputs[i : i + run], groups)
-    # NaN and Inf spread to the product, which is much smaller to search than the block.
-    if not np.isfinite(total).all():
-        require_finite(inputs, batch.inputs.array)
-    if bias:
-        total = np.concatenate([total, g.sum(axis=1)[..., None]], axis=-1)
-    return Sums([total])
-
-
-def _grams(batch: Batch, groups: int, bias: bool, start: int, stop: int) -> Sums:
-    a, g = (by_group(rows, groups) for rows in batch.rows(start, stop)[:2])
-    gram = a.mT @ a
-    return Sums([_bordered(gram, a.sum(axis=1), a.shape[1]) if bias else gram, g.mT @ g])
-
-
-def _lag_grams(inputs: Patches, grads: Samples, bias: bool, start: int, stop: int) -> Sums:
-    """As `_grams` for one group, on a range of whole examples."""
-    locations = math.prod(inputs.grid[1:])
-    gram, sums = (x[None] for x in lags.lag_sums(inputs, start // locations, stop // locations))
-    g = by_group(grads.rows(start, stop), 1)
-    return Sums([_bordered(gram, sums, stop - start) if bias else gram, g.mT @ g])
-
-
-def _padding(batch: Batch, start: int, stop: int) -> Sums:
-    g = batch.grads.rows(start, stop, checked=False)
-    kept = batch.mask.kept(start, stop) if batch.mask else np.ones(len(g), bool)
-    return Sums([np.array([frobenius(g[~kept]), frobenius(g[kept])]) ** 2])
-
-
-def _bordered(gram: Floats, sums: Floats, samples: int) -> Floats:
-    """The Gram matrices [groups, d + 1, d + 1] of samples with a 1 appended."""
-    full = np.pad(gram, [(0, 0), (0, 1), (0, 1)], constant_values=samples)
-    full[:, -1, :-1] = full[:, :-1, -1] = sums
-    return full
+    in_channels = inputs.features // geometry.taps if geometry.kernel else None
+    return Columns(in_channels, has_bias=True)
 
 
 def arrange(blocks: Floats, layout: GroupLayout) -> Floats:
-    """The groups' statistics [groups, o, i] as one matrix."""
-    groups, outputs, inputs = blocks.shape
+    """Return the groups' statistics [groups, out, in] as one matrix.
+
+    `weight` stacks them as [groups * out, in], `dense` puts them on the diagonal of
+    [groups * out, groups * in], and `in-out` is the transpose of that.
+    """
+    groups, outs, ins = blocks.shape
     if layout is GroupLayout.WEIGHT or groups == 1:
-        dense = blocks.reshape(groups * outputs, inputs)
+        matrix = blocks.reshape(groups * outs, ins)
     else:
-        require_result("the block-diagonal statistic", (groups * outputs, groups * inputs))
-        dense = np.zeros((groups * outputs, groups * inputs))
-        for k, block in enumerate(blocks):
-            dense[k * outputs : (k + 1) * outputs, k * inputs : (k + 1) * inputs] = block
-    return np.ascontiguousarray(dense.T) if layout is GroupLayout.IN_OUT else dense
+        require_result("the block-diagonal statistic", (groups * outs, groups * ins))
+        matrix = np.zeros((groups * outs, groups * ins))
+        for group, block in enumerate(blocks):
+            matrix[group * outs : (group + 1) * outs, group * ins : (group + 1) * ins] = block
+    if layout is GroupLayout.IN_OUT:
+        return np.ascontiguousarray(matrix.T)
+    return matrix

@@ -11,12 +11,16 @@ from kfac_cli.text import some
 from kfac_cli.torch.recording_file import new_recording
 
 try:
+    from kfac_cli.torch.choosing import choose_modules
     from kfac_cli.torch.recorder import Recorder
 except ModuleNotFoundError as error:
     error.add_note("The recorder needs PyTorch: install kfac-cli[torch].")
     raise
 
 __all__ = ["Recorder", "record"]
+
+# The most modules that one line of a warning names. `skipped` and `notes` have them all.
+MOST_NAMES = 20
 
 
 @contextmanager
@@ -31,28 +35,43 @@ def record(
     sequence_first: Sequence[str] = (),
     force: bool = False,
 ) -> Iterator[Recorder]:
-    """Save the inputs and output gradients of the passes that the block runs through `model`.
+    """Save to `path` the inputs and output gradients of the passes run inside the `with` block.
+
+        with record(model, "step.h5", grad_scale=len(x)):
+            loss_fn(model(x), y).backward()
 
     `grad_scale` turns the loss into a sum: the batch size for a mean, the number of tokens for a
     mean over tokens, 1 for a sum. `mask` is [N, T], with 1 for a real position. `select`, `exclude`
     and `sequence_first` are globs on the names of modules. The last is for inputs [T, N, ...].
+    Without `force`, only an earlier recording is replaced.
+
+    The file appears when the block ends, and a warning then names any module that was left out.
     """
-    globs = ([x] if isinstance(x, str) else list(x) for x in (select, exclude, sequence_first))
-    with (
-        new_recording(os.fspath(path), force) as file,
-        closing(Recorder(model, file, *globs)) as recorder,
-    ):
-        recorder.next(grad_scale=grad_scale, mask=mask)
-        recorder.attach()
-        yield recorder
-        recorder.finish()
-    for what, said in (("not recorded", recorder.skipped), ("recorded, but", recorder.notes)):
-        if said:
-            warnings.warn(f"{os.fspath(path)}: {what}:{_by_reason(said)}", stacklevel=3)
+    path = os.fspath(path)
+    with new_recording(path, force) as file:
+        chosen = choose_modules(model, _globs(select), _globs(exclude), _globs(sequence_first))
+        with closing(Recorder(model, file, chosen)) as recorder:
+            recorder.next(grad_scale=grad_scale, mask=mask)
+            recorder.attach()
+            yield recorder
+            recorder.finish()
+    # Level 3 is the user's `with`, past this generator and contextlib.
+    if recorder.skipped:
+        lines = _by_reason(recorder.skipped)
+        warnings.warn(f"{path}: these modules were not recorded:{lines}", stacklevel=3)
+    if recorder.notes:
+        lines = _by_reason(recorder.notes)
+        warnings.warn(f"{path}: these modules were recorded with a note:{lines}", stacklevel=3)
+
+
+def _globs(given: Sequence[str]) -> list[str]:
+    """Return one glob, or several, as a list."""
+    return [given] if isinstance(given, str) else list(given)
 
 
 def _by_reason(reasons: Mapping[str, str]) -> str:
-    names = defaultdict[str, list[str]](list)
+    """Return an indented line for each distinct reason, with the modules that it is given for."""
+    modules: dict[str, list[str]] = defaultdict(list)
     for name, reason in reasons.items():
-        names[reason].append(name)
-    return "".join(f"\n  {some(x, 20)}: {reason}" for reason, x in names.items())
+        modules[reason].append(name)
+    return "".join(f"\n  {some(names, MOST_NAMES)}: {reason}" for reason, names in modules.items())

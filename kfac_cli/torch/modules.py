@@ -5,64 +5,94 @@ from typing import Any
 import torch
 
 from kfac_cli.model.arrays import Shape
-from kfac_cli.model.recording import AXES, KINDS
-from kfac_cli.samples.recorded import convolution
+from kfac_cli.model.recording import KINDS, SPATIAL_AXES
+from kfac_cli.samples.recorded import convolution_of
 from kfac_cli.text import dims
-
-GEOMETRY = "stride", "padding", "dilation", "groups", "padding_mode"
 
 
 class Unrecordable(Exception):
-    """Why a module is left out."""
+    """A module must be left out. The message says why, and calls the module "it"."""
 
 
-def own(module: Any) -> dict[str, Any]:
-    """Its own parameters. Reading `module.weight` would run a parametrisation, which has state."""
+def own_parameters(module: Any) -> dict[str, Any]:
+    """Return a module's parameters by name, without those of its children.
+
+    Reading `module.weight` instead would run a parametrisation, which may change its state.
+    """
     return dict(module.named_parameters(recurse=False))
 
 
-def base(module: Any) -> Any:
-    """The class that it is recorded as, or None."""
-    for kind in type(module).__mro__:
-        # Known by name, so that transformers need not be installed.
-        hugging_face = kind.__name__ == "Conv1D" and hasattr(module, "nf")
-        if hugging_face or (kind.__name__ in KINDS and kind is getattr(torch.nn, kind.__name__, 0)):
-            return kind
+def recorded_class(module: Any) -> Any:
+    """Return the class that `module` is recorded as, such as Linear for a subclass, or None."""
+    for ancestor in type(module).__mro__:
+        name = ancestor.__name__
+        # Hugging Face's is known by name, so that transformers need not be installed.
+        if name == "Conv1D" and hasattr(module, "nf"):
+            return ancestor
+        if name in KINDS and ancestor is getattr(torch.nn, name, None):
+            return ancestor
     return None
 
 
 def has_own_forward(module: Any) -> bool:
-    return getattr(module.forward, "__func__", None) is not base(module).forward
+    """Return whether `module` has replaced the forward of the class that it is recorded as."""
+    return getattr(module.forward, "__func__", None) is not recorded_class(module).forward
 
 
 def describe(module: Any, inputs: Shape, outputs: Shape) -> dict[str, Any]:
-    """The attributes of a module that made `outputs` from `inputs`."""
-    kind = base(module).__name__
-    facts: dict[str, Any] = {"module": kind, "bias": getattr(module, "bias", None) is not None}
-    if kind in AXES:
-        if len(inputs) != AXES[kind] + 2:
-            raise Unrecordable("its input has no axis of examples.")
-        facts |= {"kernel": module.kernel_size} | {key: getattr(module, key) for key in GEOMETRY}
-        if facts["padding"] == "valid":
-            facts["padding"] = (0,) * AXES[kind]
-        sizes = convolution(facts, kind).over(AXES[kind]).output_size(inputs[2:])
-        if module.transposed:
-            # A call may set it, through output_size.
-            extra = zip(outputs[2:], sizes, module.stride, module.dilation, strict=False)
-            facts["output_padding"] = tuple(min(max(0, o - n), max(x) - 1) for o, n, *x in extra)
-            sizes = tuple(map(sum, zip(sizes, facts["output_padding"], strict=False)))
-        fits = inputs[1] == module.in_channels
-        fits &= outputs == (inputs[0], module.out_channels, *sizes)
+    """Return the attributes to save for a module that made the shape `outputs` from `inputs`.
+
+    Raise Unrecordable if a plain module of its type would not have.
+    """
+    kind = recorded_class(module).__name__
+    attributes = {"module": kind, "bias": getattr(module, "bias", None) is not None}
+    if kind in SPATIAL_AXES:
+        attributes |= _convolution_attributes(module, kind, inputs, outputs)
+        image = convolution_of(attributes, kind).over(SPATIAL_AXES[kind]).output_size(inputs[2:])
+        takes_input = inputs[1] == module.in_channels
+        expected = (inputs[0], module.out_channels, *image)
     elif kind == "Embedding":
-        if module.scale_grad_by_freq:
-            raise Unrecordable("with scale_grad_by_freq, its gradient is no sum over examples.")
-        padding = -1 if module.padding_idx is None else module.padding_idx
-        facts |= {"num_embeddings": module.num_embeddings, "padding_idx": padding}
-        fits = outputs == (*inputs, module.embedding_dim)
+        attributes |= _embedding_attributes(module)
+        takes_input = True
+        expected = (*inputs, module.embedding_dim)
     else:
-        width = module.nf if kind == "Conv1D" else module.out_features
-        fits = outputs == (*inputs[:-1], width)
-        fits &= inputs[-1:] == (getattr(module, "in_features", inputs[-1]),)
-    if not fits:
+        # Hugging Face's Conv1D has no in_features, and calls its outputs nf.
+        takes_input = inputs[-1] == getattr(module, "in_features", inputs[-1])
+        expected = (*inputs[:-1], module.nf if kind == "Conv1D" else module.out_features)
+    if not takes_input or outputs != expected:
         raise Unrecordable(f"it makes {dims(outputs)} of {dims(inputs)}, as no plain {kind} would.")
-    return facts
+    return attributes
+
+
+def _convolution_attributes(
+    module: Any, kind: str, inputs: Shape, outputs: Shape
+) -> dict[str, Any]:
+    """Return a convolution's geometry and groups."""
+    axes = SPATIAL_AXES[kind]
+    if len(inputs) != axes + 2:
+        raise Unrecordable("its input has no axis of examples.")
+    attributes = {
+        "kernel": module.kernel_size,
+        "stride": module.stride,
+        "padding": (0,) * axes if module.padding == "valid" else module.padding,
+        "dilation": module.dilation,
+        "groups": module.groups,
+        "padding_mode": module.padding_mode,
+    }
+    if module.transposed and len(outputs) == len(inputs):
+        # A call may set the output padding, through output_size, so it is read off the output.
+        unpadded = convolution_of(attributes, kind).over(axes).output_size(inputs[2:])
+        output_padding = []
+        for axis, length in enumerate(outputs[2:]):
+            most = max(module.stride[axis], module.dilation[axis]) - 1  # that PyTorch allows
+            output_padding.append(min(max(0, length - unpadded[axis]), most))
+        attributes["output_padding"] = tuple(output_padding)
+    return attributes
+
+
+def _embedding_attributes(module: Any) -> dict[str, Any]:
+    """Return an Embedding's number of ids, and its padding id or -1."""
+    if module.scale_grad_by_freq:
+        raise Unrecordable("with scale_grad_by_freq, its gradient is no sum over examples.")
+    padding_idx = -1 if module.padding_idx is None else module.padding_idx
+    return {"num_embeddings": module.num_embeddings, "padding_idx": padding_idx}

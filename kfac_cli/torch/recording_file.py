@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from kfac_cli.model.arrays import Array, Shape, extent, row_boxes
-from kfac_cli.model.recording import ARRAYS, REASONS, SKIPPED, VERSION, VERSION_KEY
+from kfac_cli.model.recording import ARRAYS, REASONS_KEY, SKIPPED_KEY, VERSION, VERSION_KEY
 from kfac_cli.output import atomic
 from kfac_cli.output.destination import require_writable, writing
 from kfac_cli.output.shield import ShieldedFile, open_shielded
@@ -20,9 +20,11 @@ from kfac_cli.version import __version__
 CHUNK = 2**17
 
 
-class Appended(NamedTuple):
-    grid: Shape  # the examples and positions of one batch
-    mask: Array | None
+class Positions(NamedTuple):
+    """The samples that one batch gave a module."""
+
+    grid: Shape  # [N, *positions]
+    mask: Array | None  # of the shape `grid`, with 1 for a real position
 
 
 class RecordingFile:
@@ -32,70 +34,104 @@ class RecordingFile:
         self.file = file
         self.shield = shield
         self.label = label
-        self.batches = defaultdict[str, list[Appended]](list)
+        self.batches: dict[str, list[Positions]] = defaultdict(list)  # by module
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
+        """Turn a failure of the disk inside the block into an OutputError."""
         with writing(self.label):
             yield
             self.shield.raise_failure()
 
-    def append(self, name: str, inputs: Array, grads: Array, batch: Appended) -> None:
+    def append(self, module: str, inputs: Array, grads: Array, positions: Positions) -> None:
         """Add a batch's examples. The shorter of it and the earlier ones is padded with zeros."""
         with self._writing():
-            group = self.file.require_group(name)
-            for role, values in (("input", inputs), ("grad_output", grads)):
-                if role not in group:
-                    group.create_dataset(
-                        role,
-                        (0, *values.shape[1:]),
-                        values.dtype,
-                        maxshape=(None,) * values.ndim,
-                        chunks=extent(next(row_boxes(values.shape, CHUNK))),
-                    )
-                start, *rest = group[role].shape
-                group[role].resize((start + len(values), *map(max, rest, values.shape[1:])))
-                group[role][start:, *map(slice, values.shape[1:])] = values
-        self.batches[name].append(batch)
+            group = self.file.require_group(module)
+            _append_examples(group, "input", inputs)
+            _append_examples(group, "grad_output", grads)
+        self.batches[module].append(positions)
 
-    def add(self, name: str, role: str, values: Array) -> None:
-        """Add `values` to a sum."""
+    def add(self, module: str, name: str, values: Array) -> None:
+        """Add `values` to the module's array `name`, which starts from zero."""
         with self._writing():
-            group = self.file.require_group(name)
-            if role in group:
-                group[role][...] += values
+            group = self.file.require_group(module)
+            if name in group:
+                group[name][...] += values
             else:
-                group[role] = values
+                group[name] = values
 
     def remove(self, name: str) -> None:
+        """Remove a module or one of its arrays, if it is there."""
         with self._writing():
             self.file.pop(name, None)
 
-    def describe(self, name: str, attributes: Mapping[str, Any]) -> None:
-        """Finish a module: its attributes, and a mask if any of its positions is padding."""
-        batches = self.batches[name]
-        grid = tuple(map(max, zip(*(x.grid[1:] for x in batches), strict=True)))
+    def finish_module(self, module: str, attributes: Mapping[str, Any]) -> None:
+        """Write a module's attributes, and a mask if any of its positions may be padding."""
+        mask = _joined_mask(self.batches[module])
         with self._writing():
-            self.file[name].attrs.update(attributes)
-            if any(x.mask is not None or x.grid[1:] != grid for x in batches):
-                parts = [np.zeros((x.grid[0], *grid), np.uint8) for x in batches]
-                for part, x in zip(parts, batches, strict=True):
-                    part[*map(slice, x.grid)] = 1 if x.mask is None else x.mask
-                self.file[name]["mask"] = np.concatenate(parts)
+            self.file[module].attrs.update(attributes)
+            if mask is not None:
+                self.file[module]["mask"] = mask
 
     def finish(self, skipped: Mapping[str, str]) -> None:
+        """Write the file's versions, and the reason for each module that was `skipped`."""
         with self._writing():
-            self.file.attrs.update({VERSION_KEY: VERSION, "kfac_version": __version__})
+            self.file.attrs[VERSION_KEY] = VERSION
+            self.file.attrs["kfac_version"] = __version__
             if skipped:
-                self.file.attrs.update({SKIPPED: [*skipped], REASONS: [*skipped.values()]})
+                self.file.attrs[SKIPPED_KEY] = list(skipped)
+                self.file.attrs[REASONS_KEY] = list(skipped.values())
+
+
+def _append_examples(group: Any, name: str, values: Array) -> None:
+    """Append `values` [n, ...] to a dataset along its first axis. Its other axes grow to fit."""
+    example_shape = values.shape[1:]
+    if name not in group:
+        group.create_dataset(
+            name,
+            (0, *example_shape),
+            values.dtype,
+            maxshape=(None,) * values.ndim,
+            chunks=extent(next(row_boxes(values.shape, CHUNK))),
+        )
+    dataset = group[name]
+    start = len(dataset)
+    dataset.resize((start + len(values), *_enclosing([dataset.shape[1:], example_shape])))
+    dataset[start:, *_corner(example_shape)] = values
+
+
+def _joined_mask(batches: Sequence[Positions]) -> Array | None:
+    """Return the mask of all the batches, or None if none has a mask and all are as long."""
+    positions = _enclosing([batch.grid[1:] for batch in batches])
+    if all(batch.mask is None and batch.grid[1:] == positions for batch in batches):
+        return None
+    masks = []
+    for batch in batches:
+        mask = np.zeros((batch.grid[0], *positions), np.uint8)
+        mask[_corner(batch.grid)] = 1 if batch.mask is None else batch.mask
+        masks.append(mask)
+    return np.concatenate(masks)
+
+
+def _enclosing(shapes: Sequence[Shape]) -> Shape:
+    """Return the smallest shape that each of `shapes` fits in."""
+    return tuple(max(lengths) for lengths in zip(*shapes, strict=True))
+
+
+def _corner(shape: Shape) -> tuple[slice, ...]:
+    """Return the slices that take `shape` from the start of a larger array."""
+    return tuple(slice(length) for length in shape)
 
 
 @contextmanager
 def new_recording(path: str, force: bool) -> Iterator[RecordingFile]:
-    """The file appears if the block ends well. It may replace an earlier recording."""
+    """Yield an empty recording, which appears at `path` if the block ends well.
+
+    It may replace an earlier recording, and with `force` any file.
+    """
     with ExitStack() as stack:
         with writing(path):
-            require_writable(path, force or _replaceable(path))
+            require_writable(path, force or _is_replaceable(path))
             stream = stack.enter_context(atomic.replacing(os.path.realpath(path)))
             file, shield = stack.enter_context(open_shielded(stream))
         yield RecordingFile(file, shield, path)
@@ -103,15 +139,19 @@ def new_recording(path: str, force: bool) -> Iterator[RecordingFile]:
             stack.close()
 
 
-def _replaceable(path: str) -> bool:
-    """Is it empty, or a recording of the recorder's to which no result was added?"""
-    if not os.path.isfile(path) or not h5py.is_hdf5(path):
-        return os.path.isfile(path) and not os.path.getsize(path)
+def _is_replaceable(path: str) -> bool:
+    """Return whether `path` is an empty file, or a recording to which no result was added."""
+    if not os.path.isfile(path):
+        return False
+    if not h5py.is_hdf5(path):
+        return os.path.getsize(path) == 0
     with h5py.File(path) as file:
+        return VERSION_KEY in file.attrs and file.visititems(_foreign_name) is None
 
-        def foreign(name: str, node: Any) -> bool | None:
-            return (
-                isinstance(node, h5py.Dataset) and name.rpartition("/")[2] not in ARRAYS
-            ) or None
 
-        return VERSION_KEY in file.attrs and not file.visititems(foreign)
+def _foreign_name(name: str, node: Any) -> str | None:
+    """Return `name` for a dataset that the recorder does not write. That stops h5py's visit."""
+    _, _, last_part = name.rpartition("/")
+    if isinstance(node, h5py.Dataset) and last_part not in ARRAYS:
+        return name
+    return None

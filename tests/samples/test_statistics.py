@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import kfac_cli as k
 from kfac_cli.model import arrays
-from kfac_cli.samples import lags, statistics
+from kfac_cli.samples import lags, products
 from tests.support import loop_patches, noise
 
 
@@ -56,7 +56,7 @@ def test_lag_products_match_a_plain_loop(seed, monkeypatch):
     monkeypatch.setattr(lags, "LEAST_CHANNELS", 1)
     monkeypatch.setattr(lags, "RUN", int(rng.choice([7, 768])))
     monkeypatch.setattr(lags, "BLOCK", int(rng.choice([1, 2**19])))
-    monkeypatch.delattr(statistics, "_grams")
+    monkeypatch.delattr(products, "factor_sums")
     x = rng.standard_normal((3, 3, image[0] + 4, image[1]))
     x[:, 1] = 0
     patches = loop_patches(x, **geometry)
@@ -72,7 +72,7 @@ def test_lag_products_match_a_plain_loop(seed, monkeypatch):
 @pytest.mark.parametrize("block", [1, 37, 1000])
 def test_the_block_size_changes_no_result(block, monkeypatch):
     monkeypatch.setattr(arrays, "BLOCK", block)
-    monkeypatch.setattr(statistics, "CACHED", block // 3)
+    monkeypatch.setattr(products, "CACHED", block // 3)
     a, g = noise(7, 50, 6) + 3, noise(7, 50, 4, seed=1)
     rows, grads = a.reshape(-1, 6), g.reshape(-1, 4)
     expected = grads.T @ rows / 350

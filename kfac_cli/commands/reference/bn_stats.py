@@ -9,8 +9,8 @@ from kfac_cli.output.writer import Output, Writer
 from kfac_cli.report.content import Column
 from kfac_cli.report.result import Result
 from kfac_cli.runtime.workers import Workers
-from kfac_cli.samples.batch import channel_samples
 from kfac_cli.samples.moments import moment_tasks
+from kfac_cli.samples.pairing import channel_samples
 from kfac_cli.sources.formats.address import resolve
 from kfac_cli.sources.opening import Sources
 

@@ -14,7 +14,7 @@ from kfac_cli.report.content import Column, Row
 from kfac_cli.report.remarks import Message
 from kfac_cli.report.result import Result
 from kfac_cli.runtime.workers import Workers
-from kfac_cli.samples.embedding import Lookups
+from kfac_cli.samples.embedding import EmbeddingSamples
 from kfac_cli.samples.factors import CORRECTED, Method, require_grad_scale
 from kfac_cli.samples.statistics import LayerSamples
 from kfac_cli.sources.opening import Sources
@@ -117,7 +117,7 @@ def recorded_factors(
         heading.append(f"{text}: {count(len(recording.layers), 'module')}")
         start = Result("factors", COLUMNS, _parameters(method), heading=heading)
         result = writer.stream(start, items())
-    lookups = [name for name, (_, x) in recording.layers.items() if isinstance(x, Lookups)]
+    lookups = [name for name, (_, x) in recording.layers.items() if isinstance(x, EmbeddingSamples)]
     partly = f"{some(lookups, 3)}: under reduce an Embedding's A is dense. This is its diagonal."
     remarks = recording.remarks + [Message("warning", partly)] * bool(lookups and method.reduce)
     return replace(
@@ -133,7 +133,7 @@ def recorded_factors(
 def _results(
     layer: LayerSamples, method: Method, dtype: str, workers: Workers
 ) -> tuple[dict[str, Array], list[Row]]:
-    examples = layer.terms if method.reduce or method.ekfac else layer.examples
+    examples = layer.examples_or_rows if method.reduce or method.ekfac else layer.examples
     locations = None if examples is None else layer.samples / examples
     if locations is not None and locations.is_integer():
         locations = int(locations)

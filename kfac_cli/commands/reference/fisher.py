@@ -65,7 +65,12 @@ def _row(name: str, layer: LayerSamples, workers: Workers) -> Row:
     found = errors._asdict() if errors else {}
     closest = next((kind for kind in found if found[kind] <= min(found.values()) + TIE), None)
     weights = layer.groups * layer.group_in * layer.group_out
-    row: Row = {"name": name, "examples": layer.terms, "weights": weights, "closest": closest}
+    row: Row = {
+        "name": name,
+        "examples": layer.examples_or_rows,
+        "weights": weights,
+        "closest": closest,
+    }
     return row | {f"error_{kind}": found.get(kind) for kind in Errors._fields}
 
 

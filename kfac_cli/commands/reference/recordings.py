@@ -18,12 +18,13 @@ from kfac_cli.errors import (
 )
 from kfac_cli.globs import Names, unmatched
 from kfac_cli.model.layer import Entry
-from kfac_cli.model.recording import ARRAYS, REASONS, SKIPPED, VERSION, VERSION_KEY, Module
+from kfac_cli.model.recording import ARRAYS, REASONS_KEY, SKIPPED_KEY, VERSION, VERSION_KEY, Module
 from kfac_cli.model.snapshot import Problem, Snapshot, readable
 from kfac_cli.report.remarks import Message, Remark, Skipped
 from kfac_cli.runtime.progress import track
 from kfac_cli.runtime.workers import Workers
-from kfac_cli.samples.recorded import audit, samples_of
+from kfac_cli.samples.audit import audit
+from kfac_cli.samples.recorded import samples_of
 from kfac_cli.samples.statistics import LayerSamples
 from kfac_cli.sources.formats.address import resolve
 from kfac_cli.sources.opening import Sources
@@ -132,7 +133,7 @@ def open_recording(
         name, _, role = subject.name.rpartition("/")
         held[name] |= {role: subject} if role in ARRAYS else {}
     modules = [name for name in sorted(held, key=natural) if held[name].keys() & ARRAYS[:2]]
-    left_out = dict(zip(facts.get(SKIPPED, ()), facts.get(REASONS, ()), strict=False))
+    left_out = dict(zip(facts.get(SKIPPED_KEY, ()), facts.get(REASONS_KEY, ()), strict=False))
 
     def chosen(name: str) -> bool:
         inside = group in ("", name) or name.startswith(f"{group}/")

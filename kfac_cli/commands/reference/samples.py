@@ -9,9 +9,9 @@ from kfac_cli.model.arrays import LazyArray
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.report.remarks import Message, Remark
 from kfac_cli.runtime.workers import Workers
-from kfac_cli.samples.batch import pair_up
 from kfac_cli.samples.geometry import Convolution
-from kfac_cli.samples.rows import Patches
+from kfac_cli.samples.pairing import pair_up
+from kfac_cli.samples.patches import Patches
 from kfac_cli.samples.statistics import LayerSamples
 from kfac_cli.sources.formats.batches import pair_addresses
 from kfac_cli.sources.opening import Sources

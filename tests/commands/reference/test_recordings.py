@@ -9,7 +9,7 @@ import pytest
 
 import kfac_cli
 from kfac_cli.model import arrays
-from kfac_cli.samples import fisher
+from kfac_cli.samples import fisher_norm
 from tests.support import DATA, dense_layer, load_h5, noise, relative, save, save_h5
 
 ORACLES = DATA / "oracles"
@@ -125,8 +125,8 @@ def dense_errors(a, g, mask):
 @pytest.mark.parametrize("shape", [(9, 5, 4, 3), (7, 2, 14, 12), (3, 2, 9, 8)])
 @pytest.mark.parametrize("kind", ["Linear", "Embedding"])
 def test_fisher_of_masked_layers_is_the_dense_formula(kfac, monkeypatch, block, kind, shape):
-    monkeypatch.setattr(fisher, "HELD", 200)
-    monkeypatch.setattr(fisher, "PASSING", 100)
+    monkeypatch.setattr(fisher_norm, "HELD", 200)
+    monkeypatch.setattr(fisher_norm, "PASSING", 100)
     held, mask = linear(*shape), noise(*shape[:2], seed=5) > -0.5
     mask[:, 0], a = True, held["input"]
     del held["weight_grad"]
