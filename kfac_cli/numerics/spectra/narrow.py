@@ -39,11 +39,13 @@ def measure_narrow(
     # The others become zeros, since a NaN in one would stop the solver for all.
     symmetric_parts = np.where(is_plain[:, None, None], 0.5 * stack + 0.5 * stack.mT, 0)
     eigenvalues = np.linalg.eigvalsh(symmetric_parts)
+    extremes = eigenvalues[:, [0, -1]].tolist()
+    n = stack.shape[-1]
+    full_rank = Inertia(positive=n, negative=0)
 
     measured: list[Measurements | None] = [None] * len(arrays)
-    for k, array in enumerate(arrays):
-        if not is_plain[k]:
-            continue
+    for k in np.flatnonzero(is_plain).tolist():
+        array = arrays[k]
         precision = precisions[k] or float_type(array.dtype)
         profile = Profile(
             shape=array.shape,
@@ -55,11 +57,12 @@ def measure_narrow(
             precision=precision,
             floor=noise_floor(stack[k], norms[k], precision, array.unit),
         )
-        n = profile.size
-        smallest = float(eigenvalues[k, 0])
+        smallest, largest = extremes[k]
         is_definite = profile.symmetric and smallest > profile.floor
         if is_definite and is_plainly_full_rank(smallest, largest_diagonals[k], n, precision):
-            measured[k] = Measurements.of(profile, eigenvalues[k])._replace(inertia=Inertia(n, 0))
+            measured[k] = Measurements(
+                profile, (smallest, largest), eigenvalues[k], inertia=full_rank
+            )
     return measured
 
 
