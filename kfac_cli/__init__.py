@@ -35,11 +35,10 @@ if TYPE_CHECKING:
         symmetrize,
         trace,
     )
-    from kfac_cli.commands.compare.command import compare
     from kfac_cli.commands.measure.condition import condition
     from kfac_cli.commands.measure.load import load
     from kfac_cli.commands.measure.spectrum import spectrum
-    from kfac_cli.diagnoses import check, history, inspect
+    from kfac_cli.diagnoses import check, compare, history, inspect
     from kfac_cli.report.content import Finding
     from kfac_cli.report.result import Result
 
@@ -81,7 +80,7 @@ __all__ = [
 
 
 _HOMES = {"Finding": "report.content", "Result": "report.result"}
-_HOMES |= {"compare": "commands.compare.command"}
+_HOMES |= {"compare": "diagnoses"}
 _HOMES |= dict.fromkeys(("check", "history", "inspect"), "diagnoses")
 _HOMES |= {name: f"commands.measure.{name}" for name in ("condition", "load", "spectrum")}
 _MODULES = "testing", "torch"

@@ -7,6 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from kfac_cli.commands.check import command as check_command
 from kfac_cli.commands.check.options import CheckOptions
+from kfac_cli.commands.compare import command as compare_command
+from kfac_cli.commands.compare.options import CompareOptions
 from kfac_cli.commands.history import command as history_command
 from kfac_cli.commands.history.options import HistoryOptions
 from kfac_cli.commands.measure import inspect as inspect_command
@@ -56,6 +58,12 @@ def check(*sources: Source, **keywords: Any) -> Result:
     """
     options = CheckOptions(**keywords)
     return check_command.check(sources, options, load_config(options.config), LIBRARY)
+
+
+@takes(CompareOptions)
+def compare(actual: Source, expected: Source, **keywords: Any) -> Result:
+    """Test that size(actual - expected) <= atol + rtol * size(expected), and say why if not."""
+    return compare_command.compare(actual, expected, CompareOptions(**keywords), LIBRARY)
 
 
 @takes(HistoryOptions)

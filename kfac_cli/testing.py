@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from kfac_cli.commands.compare.command import compare
-from kfac_cli.diagnoses import check
+from kfac_cli.diagnoses import check, compare
 from kfac_cli.errors import NothingFoundError
 from kfac_cli.report.result import Result
 from kfac_cli.sources.opening import Source

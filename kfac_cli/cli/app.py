@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kfac_cli.cli import diagnose, gates, matrix, statistics, transform
+from kfac_cli.cli import compare, diagnose, gates, matrix, statistics, transform
 from kfac_cli.cli.groups import Command, expand
 from kfac_cli.cli.view import TROUBLE, say
 from kfac_cli.errors import KfacError
@@ -25,7 +25,7 @@ COMMANDS: dict[str, Command] = {
     "spectrum": diagnose.spectrum,
     "check": gates.check,
     "history": gates.history,
-    "compare": diagnose.compare,
+    "compare": compare.compare,
     "regularize": transform.regularize,
     "precondition": transform.precondition,
 }

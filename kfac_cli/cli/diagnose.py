@@ -3,12 +3,11 @@
 from functools import partial
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from kfac_cli.cli.groups import keywords
 from kfac_cli.cli.options import (
     Cluster,
-    Cores,
     Dampings,
     Layers,
     NamesFile,
@@ -101,46 +100,3 @@ def spectrum(
     )
     run = partial(command.spectrum, *sources, layers=layers, plot=plot, **given)
     return show(view, command.COLUMNS, run, output.output)
-
-
-def compare(
-    *,
-    actual: Annotated[str, Argument(metavar="ACTUAL", help="The source under test.")],
-    expected: Annotated[str, Argument(metavar="EXPECTED", help="The reference.")],
-    atol: Annotated[
-        float | None, Option("--atol", "--tolerance", metavar="A", help="Absolute tolerance.")
-    ] = None,
-    rtol: Annotated[
-        float | None,
-        Option(metavar="R", help="Relative tolerance. [default: by the coarser float type]"),
-    ] = None,
-    equal_nan: Annotated[
-        bool, Option("--equal-nan", help="Accept the same NaN or Inf in the same place.")
-    ] = False,
-    up_to_scale: Annotated[
-        bool, Option("--up-to-scale", help="Divide out a positive fitted scale first.")
-    ] = False,
-    only_differences: Annotated[
-        bool, Option("--only-differences", help="Leave out the rows that pass.")
-    ] = False,
-    rename: Annotated[
-        list[str] | None,
-        Option(metavar="OLD=NEW", help="Replace a prefix of ACTUAL's names. Repeatable."),
-    ] = None,
-    selection: Selecting,
-    view: Viewing,
-    workers: Cores,
-) -> int:
-    """Are two sources equal, and if not, why.
-
-    \b
-    Formula: size(actual - expected) <= atol + rtol * size(expected), for both
-             the largest entry and the root mean square. Exits 1 if not.
-    Shapes:  any. Two single arrays, or else name by name.
-    Example: kfac compare mine.h5 theirs.pt --rtol 1e-4
-    """
-    from kfac_cli.commands.compare import command
-
-    given = keywords(selection, atol=atol, rtol=rtol, equal_nan=equal_nan, up_to_scale=up_to_scale)
-    given |= {"only_differences": only_differences, "rename": rename or (), "jobs": workers.jobs}
-    return show(view, command.COLUMNS, partial(command.compare, actual, expected, **given))

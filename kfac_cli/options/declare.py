@@ -64,6 +64,7 @@ class Option(NamedTuple):
     kind: type
     default: Any
     declaration: Declaration
+    takes_mapping: bool = False  # in place of the list, from Python
 
     @property
     def key(self) -> str:
@@ -89,7 +90,7 @@ class Option(NamedTuple):
     def _words(self, value: Any) -> tuple[str, ...] | Mapping[str, str]:
         if isinstance(value, str):
             return (value,)
-        if isinstance(value, Mapping) and self.declaration.metavar == "OLD=NEW":
+        if isinstance(value, Mapping) and self.takes_mapping:
             return value
         if isinstance(value, list | tuple | set) and all(isinstance(x, str) for x in value):
             return tuple(value)
@@ -120,7 +121,14 @@ class Options:
         """Return the group's options: its own first, then its bases' in the order given."""
         names = [name for base in cls.__mro__ for name in vars(base).get("__annotations__", ())]
         ordered = sorted(fields(cls), key=lambda field: names.index(field.name))
-        return [Option(x.name, _kind(x), x.default, x.metadata["declaration"]) for x in ordered]
+        return [_option(field) for field in ordered]
+
+
+def _option(field: Field[Any]) -> Option:
+    """Return the option that a dataclass field declares."""
+    takes_mapping = any(get_origin(member) is Mapping for member in get_args(field.type))
+    declaration = field.metadata["declaration"]
+    return Option(field.name, _kind(field), field.default, declaration, takes_mapping)
 
 
 def _kind(field: Field[Any]) -> type:

@@ -2,36 +2,53 @@
 
 from numbers import Real
 
-from kfac_cli.commands.compare.hints.pair import Context
-from kfac_cli.model.layer import Entry
+from kfac_cli.commands.compare.pair import Context, Counts
+from kfac_cli.model.arrays import LazyArray
+from kfac_cli.model.layer import Entry, Layer, Side
 from kfac_cli.model.snapshot import Snapshot
 
 
-class Known:
-    def __init__(self, *snapshots: Snapshot) -> None:
-        self.snapshots = snapshots
-        self.axes = {
-            part.covariance: (block, part)
-            for snapshot in snapshots
-            for block in snapshot.layers
-            for part in block.axes
-        }
+class Contexts:
+    """Looks up the `Context` of any pair of arrays of two sources."""
 
-    def context(self, left: Entry, right: Entry) -> Context:
-        side = next((self.axes[x][1].side for x in (left, right) if x in self.axes), None)
-        others = set(self.axes[right][0].covariances) - {right} if right in self.axes else set()
-        m, n = map(self._count, (left, right), self.snapshots)
-        partner = others.pop().array if len(others) == 1 else None
-        return Context(side, partner, (m, n) if m and n else None)
+    def __init__(self, actual: Snapshot, expected: Snapshot) -> None:
+        self._actual = actual
+        self._expected = expected
+        self._layers: dict[Entry, Layer] = {}
+        self._sides: dict[Entry, Side | None] = {}
+        for layer in (*actual.layers, *expected.layers):
+            for axis in layer.axes:
+                if axis.covariance:
+                    self._layers[axis.covariance] = layer
+                    self._sides[axis.covariance] = axis.side
+
+    def of(self, actual: Entry, expected: Entry) -> Context:
+        """Return what is known of an array of the first source and one of the second."""
+        side = self._sides.get(actual, self._sides.get(expected))
+        actual_count = self._count(actual, self._actual)
+        expected_count = self._count(expected, self._expected)
+        counts = None
+        if actual_count and expected_count:
+            counts = Counts(actual_count, expected_count)
+        return Context(side, self._partner(expected), counts)
+
+    def _partner(self, factor: Entry) -> LazyArray | None:
+        """Return the other factor of `factor`'s layer, if it has exactly one other."""
+        if factor not in self._layers:
+            return None
+        others = set(self._layers[factor].covariances) - {factor}
+        return others.pop().array if len(others) == 1 else None
 
     def _count(self, entry: Entry, snapshot: Snapshot) -> float | None:
-        """What a sum was divided by: a library's count, or the one that `factors` noted."""
+        """Return what a sum was divided by: a library's count, or the one that `factors` noted."""
         if entry.array.unit != 1:
             return 1 / entry.array.unit
-        facts = snapshot.attributes.get(entry.name, dict)()
-        side = self.axes[entry][1].side if entry in self.axes else None
-        if str(facts.get("command")) != "factors" or str(facts.get("normalize")) == "none":
+        if entry.name not in snapshot.attributes:
             return None
-        by_examples = side == "G" and str(facts.get("normalize")) == "examples"
-        number = facts.get("examples" if by_examples else "samples")
+        attributes = snapshot.attributes[entry.name]()
+        normalize = str(attributes.get("normalize"))
+        if str(attributes.get("command")) != "factors" or normalize == "none":
+            return None
+        by_examples = self._sides.get(entry) == "G" and normalize == "examples"
+        number = attributes.get("examples" if by_examples else "samples")
         return float(number) if isinstance(number, Real) else None

@@ -18,33 +18,54 @@ class Alignment(NamedTuple):
 
 @np.errstate(all="ignore")
 def align(
-    actual: LazyArray, expected: LazyArray, weights: tuple[Floats | None, Floats | None]
+    actual: LazyArray,
+    expected: LazyArray,
+    actual_weights: Floats | None,
+    expected_weights: Floats | None,
 ) -> Alignment:
-    """The bases are [n, n] or stacks. `weights` are each side's eigenvalues, where they are known.
+    """Match the signs and the order of actual's columns to expected's. Both are [..., n, n].
 
-    With none the columns keep their order, since what goes with them is out of sight.
+    The weights [..., n] are each side's eigenvalues, where they are known. With neither, the
+    columns keep their order, since what goes with them is out of sight. So do those of stacks.
     """
     require_matrix(actual.label, actual.shape, copies=6)
-    mine, theirs, order = actual.load(), expected.load(), None
-    w = weights[0] if weights[1] is None else weights[1]
-    if w is not None and mine.ndim == 2 and np.isfinite(overlap := np.abs(theirs.T @ mine)).all():
-        from scipy.optimize import linear_sum_assignment
-
-        order = linear_sum_assignment(overlap * overlap, maximize=True)[1]
-        mine, w = mine[:, order], w[order] if weights[1] is None else w
-    mine = mine * np.where((mine * theirs).sum(axis=-2, keepdims=True) < 0, -1, 1)
+    basis = actual.load()
+    reference = expected.load()
+    weights = actual_weights if expected_weights is None else expected_weights
+    order = None
+    if weights is not None and basis.ndim == 2:
+        order = _best_order(basis, reference)
+        if order is not None:
+            basis = basis[:, order]
+            if expected_weights is None:
+                weights = weights[order]
+    cosines = (basis * reference).sum(axis=-2, keepdims=True)
+    basis = basis * np.where(cosines < 0, -1, 1)
     operators = None
-    if w is not None and w.any():
-        w = w / np.abs(w).max()
-        operators = (
-            InMemory((mine * w[..., None, :]) @ mine.mT),
-            InMemory((theirs * w[..., None, :]) @ theirs.mT),
-        )
-    return Alignment((InMemory(mine), expected), operators, order)
+    if weights is not None and weights.any():
+        weights = weights / np.abs(weights).max()
+        operators = _operator(basis, weights), _operator(reference, weights)
+    return Alignment((InMemory(basis), expected), operators, order)
+
+
+def _best_order(basis: Floats, reference: Floats) -> Array | None:
+    """Return the order of `basis`'s columns that overlaps most with `reference`, if finite."""
+    overlap = np.abs(reference.T @ basis)
+    if not np.isfinite(overlap).all():
+        return None
+    from scipy.optimize import linear_sum_assignment
+
+    _, columns = linear_sum_assignment(overlap * overlap, maximize=True)
+    return np.asarray(columns)
+
+
+def _operator(basis: Floats, weights: Floats) -> LazyArray:
+    """Return Q diag(w) Q^T."""
+    return InMemory((basis * weights[..., None, :]) @ basis.mT)
 
 
 def rayleigh(basis: LazyArray, factor: LazyArray) -> Floats:
-    """diag(Q^T L Q): the eigenvalue that goes with each column."""
+    """Return diag(Q^T M Q) [..., n]: the eigenvalue of `factor` for each column of `basis`."""
     require_matrix(basis.label, basis.shape, copies=3)
-    q = basis.load()
-    return np.asarray((q * (factor.load() @ q)).sum(axis=-2))
+    vectors = basis.load()
+    return np.asarray((vectors * (factor.load() @ vectors)).sum(axis=-2))

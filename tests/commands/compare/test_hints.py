@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import kfac_cli
-from kfac_cli.commands.compare.hints import pair, spectral
-from tests.support import DATA, gram, noise, save, save_h5, with_spectrum
+from kfac_cli.commands.compare import pair
+from kfac_cli.commands.compare.hints import samples as sample_hints
+from kfac_cli.commands.compare.registry import HINTS
+from tests.support import DATA, ROOT, gram, noise, save, save_h5, with_spectrum
 
 CASES = DATA / "cases"
 X = noise(200, 12) @ noise(12, 12, seed=1) + 1
@@ -139,7 +141,7 @@ def test_counts_are_undone_and_do_not_make_a_hint_by_themselves(kfac):
 
 
 def test_a_submatrix_decides_nothing_alone(monkeypatch):
-    monkeypatch.setattr(spectral, "SAMPLE", 8)
+    monkeypatch.setattr(sample_hints, "SUBMATRIX_WIDTH", 8)
     unseen = np.random.default_rng(0).permutation(12)[8:]
     change = np.zeros(12)
     change[unseen[0]] = 5
@@ -215,3 +217,20 @@ def test_rename(kfac):
     assert "starts with nit" in kfac("compare a.h5 e.h5 --rename nit=m").err
     assert kfac("compare a.h5 e.h5 --rename net.fc1=head").refused("both", "head/A")
     assert kfac("compare a.h5 e.h5 --rename net").refused("OLD=NEW")
+
+
+def test_the_docs_list_the_hints_in_the_order_tried():
+    text = (ROOT / "docs" / "troubleshooting.md").read_text()
+    table = text.split("| Hint, in the order tried")[1].split("\n\n")[0]
+    listed = [line.split("`")[1] for line in table.splitlines() if line.startswith("| `")]
+    assert listed == [hint.name for hint in HINTS]
+
+
+@pytest.mark.parametrize("hint", HINTS, ids=lambda hint: hint.name)
+def test_a_hint_explains_itself_in_full(hint):
+    assert all(hint.explanation())
+
+
+def test_only_an_option_that_is_annotated_so_takes_a_mapping():
+    with pytest.raises(kfac_cli.InvalidParameterError, match="one or more strings"):
+        kfac_cli.compare(np.eye(2), np.eye(2), select={"a": "b"})

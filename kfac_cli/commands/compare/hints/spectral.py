@@ -1,200 +1,180 @@
-"""The hints that treat the two as matrices. Each takes a cheap look before a costly one."""
+"""The hints for two matrices that share their eigenvectors, or their eigenvalues.
+
+Each takes a cheap look before a costly one.
+"""
 
 import math
 from fractions import Fraction
 
 import numpy as np
 
-from kfac_cli.commands.compare.hints.pair import ArrayPair, of_matrices
+from kfac_cli.commands.compare.hint import MatrixHint
+from kfac_cli.commands.compare.pair import GAP, RESOLVED, UNEXPLAINED, ArrayPair
 from kfac_cli.model.arrays import Floats
 from kfac_cli.numerics.norms import frobenius
 from kfac_cli.numerics.precision import EPS, RTOL
 from kfac_cli.numerics.solvers.dense import all_eigenvalues, eigenpairs, singular_values
 
-# A low rank and a definite sign are inherited by a principal submatrix, so that is tried first.
-SAMPLE = 384
-# A direction counts if it stands this far above the noise floor.
-RESOLVED = 10
-# What a hint points at must be this many times what it leaves. Sampling noise has no such gap.
-GAP = 30
-# Below this width the difference of two independent samples is too often definite by chance.
-DEFINITE_WIDTH = 6
+# Some power maps any one eigenvalue to another, and may nearly map two. Three are evidence.
+LEAST_WIDTH = 3
+# Random vectors on which two matrices must commute. One could miss by chance.
+PROBES = 4
+# Towards an exponent of 0 every matrix becomes I, so a fit beyond this or 1 / this says nothing.
+MAX_EXPONENT = 50
+# An exponent is shown as a fraction up to this denominator, which is Shampoo's for four axes.
+MAX_DENOMINATOR = 8
 
 
-@of_matrices
-def damped(pair: ArrayPair) -> str | None:
-    if not 1 < len(pair.a) == pair.a.shape[1]:
-        return None
-    gaps = np.diag(pair.a) - np.diag(pair.e)
-    shift = float(gaps.mean())
-    # A multiple of I is all of the difference, or else the two need not be copied to see that.
-    if abs(shift) * math.sqrt(len(gaps)) < 0.9 * pair.distance:
-        return None
-    if not pair.fits(pair.e + shift * np.eye(len(gaps))):
-        return None
-    which = "actual" if shift > 0 else "expected"
-    return f"{which} has {abs(shift):.3g} I added: usually a damping stored with the factor."
+class Damped(MatrixHint):
+    """One matrix is the other plus a multiple of the identity.
+
+    The multiple is the mean difference of the two diagonals. The hint is given if adding it makes
+    the pair pass, and explains at least nine tenths of the difference.
+
+    Why it matters: A factor that is saved with its damping is damped twice when it is next used,
+    and looks better conditioned than it is.
+
+    Example: One side saves A, and the other A + 0.001 I.
+
+    What to do: Save the factor before it is damped, and check that the damping is not added in
+    place.
+    """
+
+    name = "damped"
+    order = 50
+
+    def matrix_cause(self, pair: ArrayPair) -> str | None:
+        rows, columns = pair.actual.shape
+        if rows != columns or rows < 2:
+            return None
+        shift = float((np.diag(pair.actual_values) - np.diag(pair.expected_values)).mean())
+        # The norm of shift * I rules most pairs out, with no copy of either.
+        if abs(shift) * math.sqrt(rows) < (1 - UNEXPLAINED) * pair.distance:
+            return None
+        if not pair.fits(pair.expected_values + shift * np.eye(rows)):
+            return None
+        side = "actual" if shift > 0 else "expected"
+        return f"{side} has {abs(shift):.3g} I added: usually a damping stored with the factor."
+
+
+class Power(MatrixHint):
+    """One symmetric matrix is a power of the other.
+
+    The two must commute, and differ by more than bfloat16's rounding, which nearly keeps
+    eigenvectors too. The exponent is fitted to the logarithms of at least three eigenvalues that
+    are well above the noise floor. The hint is given if that power of one passes for the other.
+
+    Why it matters: The exponent sets how far the preconditioner evens out the curvature. With a
+    wrong one, training still runs, but with another method.
+
+    Example: Shampoo applies a matrix's factor to the power -1/4, and one side took -1/2.
+
+    What to do: Check the exponent of the root, and whether one side saves a factor where the
+    other saves its inverse.
+    """
+
+    name = "power"
+    order = 70
+
+    def matrix_cause(self, pair: ArrayPair) -> str | None:
+        wide_enough = pair.actual.shape[0] >= LEAST_WIDTH
+        if not (_beyond_rounding(pair) and wide_enough and pair.symmetric and _commute(pair)):
+            return None
+        exponent = _exponent(pair, base=pair.expected_values, target=pair.actual_values)
+        if exponent is None:
+            # Whichever has the wider spectrum has lost more of it to rounding, so both are tried.
+            reciprocal = _exponent(pair, base=pair.actual_values, target=pair.expected_values)
+            if reciprocal is None:
+                return None
+            exponent = 1 / reciprocal
+        return _describe_power(exponent)
 
 
 def _beyond_rounding(pair: ArrayPair) -> bool:
-    """Rounding, too, nearly keeps eigenvectors and eigenvalues."""
+    """Return whether the two differ by more than rounding, which nearly keeps a spectrum too."""
     return pair.distance > RTOL["bfloat16"] * pair.norm
 
 
-@of_matrices
-def power(pair: ArrayPair) -> str | None:
-    if not (_beyond_rounding(pair) and len(pair.a) > 2 and pair.symmetric):
-        return None
-    a, e = pair.a / frobenius(pair.a), pair.e / pair.norm
-    probes = np.random.default_rng(0).standard_normal((len(a), 4))
-    if frobenius(a @ (e @ probes) - e @ (a @ probes)) > 2 * pair.rtol:
-        return None
-    # Whichever has the wider spectrum has lost more of it to rounding, so both are tried as base.
-    exponent = _exponent(pair, pair.e, pair.a) or 1 / (_exponent(pair, pair.a, pair.e) or math.inf)
-    if not exponent:
-        return None
-    near = Fraction(exponent).limit_denominator(8)
-    shown = str(near) if abs(near - exponent) < 1e-2 * abs(exponent) else f"{exponent:.3g}"
-    if shown == "-1":
-        return "one is the inverse of the other."
-    inverted = " and a sign" * (exponent < 0)
-    by = max(abs(exponent), 1 / abs(exponent))
-    usual = f"usually a root's exponent, off by {by:.3g}{inverted}"
-    return f"actual is expected to the power {shown}: {usual}."
+def _commute(pair: ArrayPair) -> bool:
+    """Return whether the two matrices commute on a few random vectors."""
+    actual = pair.actual_values / frobenius(pair.actual_values)
+    expected = pair.expected_values / pair.norm
+    probes = np.random.default_rng(0).standard_normal((len(actual), PROBES))
+    commutator = actual @ (expected @ probes) - expected @ (actual @ probes)
+    return frobenius(commutator) <= 2 * pair.rtol
 
 
 def _exponent(pair: ArrayPair, base: Floats, target: Floats) -> float | None:
-    """The p for which target = base^p."""
+    """Return the p for which target = base^p, or None. Both are symmetric, [n, n]."""
     values, vectors = eigenpairs(base)
-    along = np.einsum("ij,ij->j", vectors, target @ vectors)
-    clear = (values > RESOLVED * pair.floor(base)) & (along > RESOLVED * pair.floor(target))
-    if clear.sum() < 3:
+    target_values = np.einsum("ij,ij->j", vectors, target @ vectors)
+    resolved = values > RESOLVED * pair.floor(base)
+    resolved &= target_values > RESOLVED * pair.floor(target)
+    if resolved.sum() < LEAST_WIDTH:
         return None
-    x, y = np.log(values[clear]), np.log(along[clear])
+    logs = np.log(values[resolved])
+    target_logs = np.log(target_values[resolved])
     # A logarithm is the surer, the further its number is above the rounding of the largest.
-    weights = (values[-1] / values[clear] + along.max() / along[clear]) ** -2
-    p = float((weights * x) @ y / ((weights * x) @ x))
-    if not 0.02 < abs(p) < 50:
+    errors = values[-1] / values[resolved] + target_values.max() / target_values[resolved]
+    weighted_logs = errors**-2 * logs
+    exponent = float(weighted_logs @ target_logs / (weighted_logs @ logs))
+    if not 1 / MAX_EXPONENT < abs(exponent) < MAX_EXPONENT:
         return None
     # Rounding moves each eigenvalue by a share of the largest, and the power magnifies that.
-    powers = values.clip(0) ** p
-    blur = frobenius((values.clip(0) + EPS[pair.precision] * values[-1]) ** p - powers)
-    rtol = min(8 * blur / frobenius(powers), RTOL["bfloat16"])
-    return p if pair.fits((vectors * powers) @ vectors.T, target, rtol) else None
+    powers = values.clip(0) ** exponent
+    rounded_powers = (values.clip(0) + EPS[pair.precision] * values[-1]) ** exponent
+    rtol = min(8 * frobenius(rounded_powers - powers) / frobenius(powers), RTOL["bfloat16"])
+    return exponent if pair.fits((vectors * powers) @ vectors.T, target, rtol) else None
 
 
-def _sample(pair: ArrayPair) -> tuple[Floats, Floats]:
-    picks = [np.random.default_rng(0).permutation(n)[:SAMPLE] for n in pair.a.shape]
-    return pair.a[np.ix_(*picks)], pair.e[np.ix_(*picks)]
+def _describe_power(exponent: float) -> str:
+    """Return the cause for actual = expected^exponent, as a fraction if one is within 1%."""
+    fraction = Fraction(exponent).limit_denominator(MAX_DENOMINATOR)
+    is_fraction = abs(fraction - exponent) < 1e-2 * abs(exponent)
+    if is_fraction and fraction == -1:
+        return "one is the inverse of the other."
+    shown = str(fraction) if is_fraction else f"{exponent:.3g}"
+    off_by = f"{max(abs(exponent), 1 / abs(exponent)):.3g}"
+    if exponent < 0:
+        off_by += " and a sign"
+    return f"actual is expected to the power {shown}: usually a root's exponent, off by {off_by}."
 
 
-def _whitened(pair: ArrayPair, matrix: Floats, by: Floats) -> tuple[Floats, float]:
-    """`matrix` in coordinates where `by` is I, over its resolved directions, and its noise there.
+class Rotated(MatrixHint):
+    """The two matrices have the same singular values, in different bases.
 
-    Its eigenvalues are the generalised ones of the two. Those of two independent samples are
-    spread evenly, whatever the distribution's own spectrum.
+    The singular values must pass, and must not all be equal, since any two orthogonal matrices
+    share theirs. A random change to a matrix of width n moves them 1 / sqrt(n) as far as it moves
+    the entries, so they must be thirty times closer than that.
+
+    Why it matters: The result has the right norm and points the wrong way, so no check of its
+    size shows the fault.
+
+    Example: EK-FAC rotates a gradient into the eigenbasis and rescales it, and one side does not
+    rotate it back.
+
+    What to do: Check that each rotation is undone, with Q where Q^T was applied.
     """
-    u, s, vt = np.linalg.svd(by, full_matrices=False, hermitian=pair.symmetric)
-    kept = s > RESOLVED * (floor := pair.floor(by))
-    root = np.sqrt(s[kept])
-    return (u[:, kept] / root).T @ matrix @ (vt[kept].T / root), floor / s[kept].min(
-        initial=math.inf
-    )
+
+    name = "rotated"
+    order = 100
+
+    def matrix_cause(self, pair: ArrayPair) -> str | None:
+        shape = pair.actual.shape
+        if not (_beyond_rounding(pair) and min(shape) >= LEAST_WIDTH and pair.same_norm):
+            return None
+        actual = descending_spectrum(pair.actual_values, pair.symmetric)
+        expected = descending_spectrum(pair.expected_values, pair.symmetric)
+        if expected[0] - expected[-1] <= GAP * pair.rtol * expected[0] / 10:
+            return None
+        by_chance = pair.distance / math.sqrt(max(shape))
+        if GAP * frobenius(actual - expected) <= by_chance and pair.fits(actual, expected):
+            return "they have the same singular values: usually a result left in the eigenbasis."
+        return None
 
 
-def _spectrum(pair: ArrayPair, matrix: Floats) -> Floats:
-    """Descending singular values."""
-    values = (
-        np.abs(all_eigenvalues(matrix.copy())) if pair.symmetric else singular_values(matrix.copy())
-    )
+def descending_spectrum(matrix: Floats, symmetric: bool) -> Floats:
+    """Return the singular values of `matrix` [m, n], the largest first."""
+    copy = matrix.copy()
+    values = np.abs(all_eigenvalues(copy)) if symmetric else singular_values(copy)
     return np.sort(values)[::-1]
-
-
-@of_matrices
-def low_rank(pair: ArrayPair) -> str | None:
-    white, noise = _whitened(pair, *_sample(pair))
-    if len(white) < 4:
-        return None
-    most = len(white) // 3
-    c = float(np.median(np.linalg.eigvals(white).real))
-    off, limit = np.linalg.svdvals(white - c * np.eye(len(white))), max(noise, pair.rtol / 10)
-    if abs(c) <= GAP * off[most] or off[most] > limit * abs(c):
-        return None
-    values = _spectrum(pair, pair.a - c * pair.e)
-    allowed = max(pair.rtol / 10 * frobenius(pair.a), pair.floor(pair.a))
-    rank = int((np.sqrt(np.cumsum(values[::-1] ** 2)) > allowed).sum())
-    # The sample may have missed the rows that differ, and then it shows nothing at all.
-    seen = off[0] > GAP * off[most] or max(pair.a.shape) > SAMPLE
-    if not (seen and 0 < rank <= most and values[0] > GAP * values[rank]):
-        return None
-    factor = "" if abs(c - 1) <= limit else f"{c:.4g} * "
-    usual = "a mean that was subtracted, or a wrong sample" if rank == 1 else "a few wrong samples"
-    return f"actual - {factor}expected has rank {rank}: usually {usual}."
-
-
-@of_matrices
-def extra_samples(pair: ArrayPair) -> str | None:
-    if len(pair.a) < DEFINITE_WIDTH or not pair.symmetric:
-        return None
-    m, n = pair.context.counts or (1.0, 1.0)
-    sign = 1 if m * np.trace(pair.a) > n * np.trace(pair.e) else -1
-    a, e = _sample(pair)
-    more, fewer = (m * a, n * e)[::sign]
-    if not _is_subset(pair, all_eigenvalues(_whitened(pair, fewer, more)[0])):
-        return None
-    difference = sign * (m * pair.a - n * pair.e)
-    floor = m * pair.floor(pair.a) + n * pair.floor(pair.e)
-    values = all_eigenvalues(difference)
-    if values[0] < -floor or values[-1] < GAP * floor or all_eigenvalues(fewer)[0] < -floor:
-        return None
-    return (
-        f"{'actual' if sign > 0 else 'expected'} holds all that the other does and more: usually "
-        "padding or prompt positions counted on one side, or expand against reduce."
-    )
-
-
-def _is_subset(pair: ArrayPair, shares: Floats) -> bool:
-    """Can only common samples explain one side's `shares` of the other, by direction?"""
-    d = len(shares)
-    if d < DEFINITE_WIDTH or GAP * (shares[-1] - 1) > 1 - shares[0] or shares[-1] < pair.rtol:
-        return False
-    logs = np.log(shares.clip(pair.rtol))
-    spread, margin = logs[-1] - logs[0], -logs[-1]
-    if margin <= pair.rtol:
-        return True
-    if not pair.context.counts:
-        # Shares that lie close together and far from 1 are a scale, and noise around it.
-        return bool(spread > min(margin, math.log(2)))
-    return bool(spread > 0.1 * margin) and not _by_chance(logs, *pair.context.counts)
-
-
-def _by_chance(logs: Floats, m: float, n: float) -> bool:
-    """Could independent samples of m and n rows give these logs of shares, all below 0?
-
-    With far more rows on one side they would. The eigenvalues lie on a semicircle of radius 2
-    about a centre that the counts set. That they stop `short` of its edge has the chance
-    exp(-d^2 short^3 / 24), the large deviation of a random matrix.
-    """
-    d, sigma = len(logs), float(logs.std())
-    if min(m, n) < 4 * d:
-        centre = abs(m - n) / math.sqrt(d * (m + n))
-    elif sigma**2 < min(0.5, math.exp(-12 / d)) * d * (1 / m + 1 / n):
-        return False  # far more alike than independent samples are, so they share rows
-    else:
-        centre = abs(math.log(m / n)) / sigma
-    return math.exp(-(d**2) * max(0.0, 2 - centre) ** 3 / 24) > 1e-4
-
-
-@of_matrices
-def rotated(pair: ArrayPair) -> str | None:
-    if not (_beyond_rounding(pair) and min(pair.a.shape) > 2 and pair.same_norm):
-        return None
-    mine, theirs = _spectrum(pair, pair.a), _spectrum(pair, pair.e)
-    # Any two orthogonal matrices have the same singular values.
-    if theirs[0] - theirs[-1] <= GAP * pair.rtol * theirs[0] / 10:
-        return None
-    # A random change moves the singular values 1 / sqrt(n) as far as it moves the entries.
-    near = GAP * frobenius(mine - theirs) <= pair.distance / math.sqrt(max(pair.a.shape))
-    if not (near and pair.fits(mine, theirs)):
-        return None
-    return "they have the same singular values: usually a result left in the eigenbasis."

@@ -1,0 +1,180 @@
+"""The report of `compare`: a row for each name, and what the rows add up to."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from kfac_cli.commands.compare.hints.streaming import Rounding
+from kfac_cli.commands.compare.judge import Outcome
+from kfac_cli.commands.compare.options import CompareOptions
+from kfac_cli.commands.compare.pair import MAX_WIDTH, too_large
+from kfac_cli.commands.compare.scales import cancelling_layers, common_scale, scaled_pairs
+from kfac_cli.model.snapshot import Snapshot
+from kfac_cli.numerics.differences.comparison import Tolerance
+from kfac_cli.report.content import Column, Row
+from kfac_cli.report.remarks import Message, Remark, troubled
+from kfac_cli.report.result import Result
+from kfac_cli.sources.pairing import Match, Renames, suggest
+from kfac_cli.spelling import option
+from kfac_cli.text import count, dims, some
+
+COLUMNS = (
+    Column("name", "name"),
+    Column("status", "status"),
+    Column("max_abs_error", "max abs error"),
+    Column("relative_error", "relative error"),
+    Column("scale", "scale"),
+    Column("hint", "hint"),
+    Column("cause"),
+    Column("atol"),
+    Column("rtol"),
+)
+# The most causes that are spelt out under the table.
+MAX_CAUSES = 12
+
+
+def build_report(
+    actual: Snapshot,
+    expected: Snapshot,
+    matches: Sequence[Match],
+    outcomes: Sequence[Outcome],
+    remarks: Sequence[Remark],
+    options: CompareOptions,
+) -> Result:
+    """Return the result of `compare`. Each of `matches` that could be read has an outcome."""
+    failing = [outcome for outcome in outcomes if not outcome.agreement.passed]
+    shown = failing if options.only_differences else outcomes
+    tally = f"{count(len(outcomes), 'array')} compared: {len(failing) or 'none'} failed."
+    if troubled(remarks):
+        tally = f"Incomplete: {tally}"
+    return Result(
+        "compare",
+        COLUMNS,
+        parameters=_parameters(outcomes, options),
+        rows=[_row(outcome) for outcome in shown],
+        remarks=[*remarks, *_size_notes(failing)],
+        heading=[f"{actual.source} against {expected.source}", *_tolerance_lines(outcomes)],
+        closing=[
+            *_shape_lines(outcomes),
+            *_scale_lines(outcomes, actual, options.up_to_scale),
+            *_cause_lines(outcomes),
+            *_rename_lines(matches),
+            tally,
+        ],
+        gate_failed=bool(failing),
+    )
+
+
+def _row(outcome: Outcome) -> Row:
+    row = {"name": outcome.name, **outcome.agreement._asdict(), "atol": None, "rtol": None}
+    if outcome.tolerance:
+        row.update(outcome.tolerance._asdict())
+    return row
+
+
+def _names_by_tolerance(outcomes: Sequence[Outcome]) -> dict[Tolerance, list[str]]:
+    names = defaultdict(list)
+    for outcome in outcomes:
+        if outcome.tolerance:
+            names[outcome.tolerance].append(outcome.name)
+    return names
+
+
+def _parameters(outcomes: Sequence[Outcome], options: CompareOptions) -> Row:
+    """Return the options for the JSON. If one tolerance served every pair, that one is given."""
+    parameters: Row = {
+        "atol": options.atol,
+        "rtol": options.rtol,
+        "equal_nan": options.equal_nan,
+        "up_to_scale": options.up_to_scale,
+        "only_differences": options.only_differences,
+    }
+    tolerances = list(_names_by_tolerance(outcomes))
+    if len(tolerances) == 1:
+        parameters.update(tolerances[0]._asdict())
+    if options.rename:
+        prefixes = Renames.parse(options.rename).prefixes
+        parameters["rename"] = [f"{old}={new}" for old, new in prefixes.items()]
+    return parameters
+
+
+def _tolerance_lines(outcomes: Sequence[Outcome]) -> list[str]:
+    """Return a line for each tolerance that was used. Of several, each names its arrays."""
+    names = _names_by_tolerance(outcomes)
+    lines = []
+    for tolerance in sorted(names):
+        bound = f"{tolerance.atol:g} + {tolerance.rtol:g} * |expected|"
+        line = f"passes when |error| <= {bound}, by largest entry and by RMS"
+        if len(names) > 1:
+            line = f"{some(names[tolerance], 2)}: {line}"
+        lines.append(line)
+    return lines
+
+
+def _size_notes(failing: Sequence[Outcome]) -> list[Message]:
+    """Return a note that names the pairs which a hint might have explained, were they smaller."""
+    names = []
+    for outcome in failing:
+        agreement = outcome.agreement
+        # `rounding` is tried after the costly hints, so one of those might have come first.
+        unexplained = agreement.status == "different" and agreement.hint in (None, Rounding.name)
+        if unexplained and outcome.actual and too_large(outcome.actual.array):
+            names.append(outcome.name)
+    if not names:
+        return []
+    text = f"above {MAX_WIDTH} x {MAX_WIDTH} entries the costly hints are not tried"
+    return [Message("note", f"{text}: {some(names, 3)}.")]
+
+
+def _shape_lines(outcomes: Sequence[Outcome]) -> list[str]:
+    """Return a line with the shapes of the pairs that have two, if there are any."""
+    clauses = []
+    for outcome in outcomes:
+        if outcome.actual and outcome.expected:
+            actual = outcome.actual.array.shape
+            expected = outcome.expected.array.shape
+            if actual != expected:
+                clauses.append(f"{outcome.name} is {dims(actual)} against {dims(expected)}")
+    return [f"Shapes differ: {some(clauses, 3)}."] if clauses else []
+
+
+def _scale_lines(outcomes: Sequence[Outcome], actual: Snapshot, up_to_scale: bool) -> list[str]:
+    """Return a line if the scaled pairs share one scale, and one if A's and G's cancel."""
+    fits = scaled_pairs(outcomes, up_to_scale)
+    if not fits:
+        return []
+    lines = []
+    scale = common_scale(fits)
+    if scale is not None:
+        if len(fits) == 1:
+            subject = f"{fits[0].name} is"
+        elif len(fits) == len(outcomes):
+            subject = f"All {len(fits)} arrays are"
+        else:
+            subject = f"{some(fit.name for fit in fits)} are"
+        lines.append(f"{subject} scaled by one factor: actual = {scale:.6g} * expected.")
+    if layers := cancelling_layers(outcomes, actual.layers):
+        lines.append(f"The scales of A and G cancel in {some(layers)}: the product agrees.")
+    return lines
+
+
+def _cause_lines(outcomes: Sequence[Outcome]) -> list[str]:
+    """Return a line for each distinct cause, with the arrays that have it."""
+    names_by_cause = defaultdict(list)
+    for outcome in outcomes:
+        if outcome.agreement.cause:
+            names_by_cause[outcome.agreement.cause].append(outcome.name)
+    lines = [f"{some(names, 3)}: {cause}" for cause, names in names_by_cause.items()]
+    if len(lines) <= MAX_CAUSES:
+        return lines
+    rest = count(len(lines) - MAX_CAUSES, "more cause")
+    return [*lines[:MAX_CAUSES], f"{rest}: see each row's `cause` in the JSON."]
+
+
+def _rename_lines(matches: Sequence[Match]) -> list[str]:
+    """Return a line that offers a `rename`, if one would pair most of the unpaired names."""
+    actual = [match.name for match in matches if match.left]
+    expected = [match.name for match in matches if match.right]
+    rename = suggest(actual, expected)
+    if rename is None:
+        return []
+    return [f"The names differ by a prefix: {option('rename', rename)} would pair them."]
