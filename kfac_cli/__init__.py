@@ -35,10 +35,7 @@ if TYPE_CHECKING:
         symmetrize,
         trace,
     )
-    from kfac_cli.commands.measure.condition import condition
-    from kfac_cli.commands.measure.load import load
-    from kfac_cli.commands.measure.spectrum import spectrum
-    from kfac_cli.diagnoses import check, compare, history, inspect
+    from kfac_cli.diagnoses import check, compare, condition, history, inspect, load, spectrum
     from kfac_cli.report.content import Finding
     from kfac_cli.report.result import Result
 
@@ -79,22 +76,31 @@ __all__ = [
 ]
 
 
-_HOMES = {"Finding": "report.content", "Result": "report.result"}
-_HOMES |= {"compare": "diagnoses"}
-_HOMES |= dict.fromkeys(("check", "history", "inspect"), "diagnoses")
-_HOMES |= {name: f"commands.measure.{name}" for name in ("condition", "load", "spectrum")}
-_MODULES = "testing", "torch"
+# The module that each public name comes from. Any other in `__all__` is from `api`.
+_HOMES = {
+    "Finding": "report.content",
+    "Result": "report.result",
+    "check": "diagnoses",
+    "compare": "diagnoses",
+    "condition": "diagnoses",
+    "history": "diagnoses",
+    "inspect": "diagnoses",
+    "load": "diagnoses",
+    "spectrum": "diagnoses",
+}
+_SUBMODULES = "testing", "torch"
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that `kfac --help` does not wait for NumPy.
-    if name in _MODULES:
+    """Import a public name on first use, so that `kfac --help` does not wait for NumPy."""
+    if name in _SUBMODULES:
         return importlib.import_module(f"kfac_cli.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"kfac_cli.{_HOMES.get(name, 'api')}"), name)
+    home = _HOMES.get(name, "api")
+    return getattr(importlib.import_module(f"kfac_cli.{home}"), name)
 
 
 def __dir__() -> list[str]:
-    # Without `torch`, which tools that read every attribute would import.
+    """List the public names but `torch`, which tools that read every attribute would import."""
     return [*__all__, "testing", "__version__"]

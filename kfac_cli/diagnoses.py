@@ -11,8 +11,17 @@ from kfac_cli.commands.compare import command as compare_command
 from kfac_cli.commands.compare.options import CompareOptions
 from kfac_cli.commands.history import command as history_command
 from kfac_cli.commands.history.options import HistoryOptions
+from kfac_cli.commands.measure import condition as condition_command
 from kfac_cli.commands.measure import inspect as inspect_command
-from kfac_cli.commands.measure.options import InspectOptions
+from kfac_cli.commands.measure import load as load_command
+from kfac_cli.commands.measure import spectrum as spectrum_command
+from kfac_cli.commands.measure.options import (
+    ConditionOptions,
+    InspectOptions,
+    LoadOptions,
+    SpectrumOptions,
+)
+from kfac_cli.model.arrays import Array
 from kfac_cli.options.config_file import load_config
 from kfac_cli.options.declare import Options
 from kfac_cli.report.result import Result
@@ -71,6 +80,29 @@ def history(*sources: Source, **keywords: Any) -> Result:
     """Find the first bad and the last good of a run's checkpoints, and the likeliest cause."""
     options = HistoryOptions(**keywords)
     return history_command.history(sources, options, load_config(options.config), LIBRARY)
+
+
+@takes(ConditionOptions)
+def condition(*sources: Source, **keywords: Any) -> Result:
+    """Give the condition number of each factor M + L I, or with `layers` of each G (x) A."""
+    return condition_command.condition(sources, ConditionOptions(**keywords), LIBRARY)
+
+
+@takes(SpectrumOptions)
+def spectrum(*sources: Source, **keywords: Any) -> Result:
+    """Give the rank, log-determinant and so on of each factor or layer, from its eigenvalues."""
+    return spectrum_command.spectrum(sources, SpectrumOptions(**keywords), LIBRARY)
+
+
+@takes(LoadOptions)
+def load(source: Source, **keywords: Any) -> dict[str, Array]:
+    """Return the factors, named and scaled as the commands show them, less probable weights.
+
+    Each is a fresh array in its stored type, but bfloat16 comes as float32 and a sum that is
+    divided by its count as float64. One that cannot be read is an error. Of the file `config`,
+    only the layouts are used.
+    """
+    return load_command.load(source, LoadOptions(**keywords))
 
 
 @takes(InspectOptions)

@@ -1,28 +1,12 @@
 """The commands that report on arrays."""
 
 from functools import partial
-from typing import Annotated
 
-from typer import Option
-
-from kfac_cli.cli.groups import keywords
-from kfac_cli.cli.options import (
-    Cluster,
-    Dampings,
-    Layers,
-    NamesFile,
-    Selecting,
-    Sources,
-    Writing,
-)
+from kfac_cli.cli.options import Sources
 from kfac_cli.cli.view import show
-from kfac_cli.commands.measure.options import InspectOptions
+from kfac_cli.commands.measure.options import ConditionOptions, InspectOptions, SpectrumOptions
 from kfac_cli.options.groups import Viewing
 from kfac_cli.runtime.context import COMMAND_LINE
-
-Limit = Annotated[
-    float | None, Option(metavar="K", help="Exit 1 if a condition number is above K.")
-]
 
 
 def inspect(sources: Sources, options: InspectOptions, view: Viewing) -> int:
@@ -35,20 +19,10 @@ def inspect(sources: Sources, options: InspectOptions, view: Viewing) -> int:
     """
     from kfac_cli.commands.measure import inspect as command
 
-    return show(view, command.COLUMNS, lambda: command.inspect(sources, options, COMMAND_LINE))
+    return show(view, command.COLUMNS, partial(command.inspect, sources, options, COMMAND_LINE))
 
 
-def condition(
-    *,
-    sources: Sources,
-    damped: Dampings,
-    max_condition: Limit = None,
-    layers: Layers = False,
-    names: NamesFile = None,
-    selection: Selecting,
-    view: Viewing,
-    workers: Cluster,
-) -> int:
+def condition(sources: Sources, options: ConditionOptions, view: Viewing) -> int:
     """The condition number of each factor or layer.
 
     \b
@@ -59,32 +33,10 @@ def condition(
     """
     from kfac_cli.commands.measure import condition as command
 
-    given = keywords(
-        selection,
-        damped,
-        jobs=workers.jobs,
-        scheduler=workers.scheduler,
-        names=names,
-        layers=layers,
-    )
-    run = partial(command.condition, *sources, max_condition=max_condition, **given)
-    return show(view, command.COLUMNS, run)
+    return show(view, command.COLUMNS, partial(command.condition, sources, options, COMMAND_LINE))
 
 
-def spectrum(
-    *,
-    sources: Sources,
-    damped: Dampings,
-    layers: Layers = False,
-    plot: Annotated[
-        str | None, Option(metavar="FILE", help="Draw the spectra in a .png, .svg or .pdf.")
-    ] = None,
-    names: NamesFile = None,
-    selection: Selecting,
-    output: Writing,
-    view: Viewing,
-    workers: Cluster,
-) -> int:
+def spectrum(sources: Sources, options: SpectrumOptions, view: Viewing) -> int:
     """All the eigenvalues of each factor or layer.
 
     \b
@@ -95,8 +47,5 @@ def spectrum(
     """
     from kfac_cli.commands.measure import spectrum as command
 
-    given = keywords(
-        selection, output, damped, jobs=workers.jobs, scheduler=workers.scheduler, names=names
-    )
-    run = partial(command.spectrum, *sources, layers=layers, plot=plot, **given)
-    return show(view, command.COLUMNS, run, output.output)
+    run = partial(command.spectrum, sources, options, COMMAND_LINE)
+    return show(view, command.COLUMNS, run, options.output)

@@ -1,1 +1,1 @@
-"""The eigenvalue work that `check`, `condition` and `spectrum` share."""
+"""The eigenvalue work that several commands share."""

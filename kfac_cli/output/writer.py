@@ -11,6 +11,7 @@ from kfac_cli.model.arrays import Array, InMemory, LazyArray
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.tree import NotNumbers
 from kfac_cli.numerics.precision import EPS, coarsest, float_type, result_type
+from kfac_cli.options.groups import Writing
 from kfac_cli.output.destination import Destination
 from kfac_cli.output.earlier import Earlier, sort_out
 from kfac_cli.report.remarks import Message, Remark
@@ -37,12 +38,26 @@ class Output(NamedTuple):
         return self.dtype or result_type(array.dtype for array in inputs)
 
 
+def destination_of(output: Writing | Output) -> Destination | None:
+    """Return where the options `output` say to write, or None if they name no file."""
+    if output.output is None:
+        return None
+    return Destination.parse(output.output, output.force)
+
+
+def written_type(output: Writing, inputs: Iterable[LazyArray]) -> str:
+    """Return the type that was asked for, or else the type of a result made from `inputs`."""
+    if output.dtype is not None:
+        return str(output.dtype)
+    return result_type(array.dtype for array in inputs)
+
+
 class Writer:
     """Checks the destination when it is made, so that no work is spent on a doomed write."""
 
     def __init__(
         self,
-        output: Output,
+        output: Writing | Output,
         names: Sequence[str],
         inputs: Sequence[Snapshot],
         kept: Collection[str] = (),
@@ -53,7 +68,9 @@ class Writer:
         A layer that is read from the destination keeps its derived arrays, unless the result is
         made `from_samples`, and so owes nothing to that layer.
         """
-        self.output, self.single, self.destination = output, len(names) == 1, output.destination()
+        self.output = output
+        self.single = len(names) == 1
+        self.destination = destination_of(output)
         self.attributes: dict[str, dict[str, Any]] = {}
         self.protected = set[str]()
         self.kept = {self.place(name) for name in kept}

@@ -1,25 +1,36 @@
 """`condition`: the 2-norm condition number of factors or of layers."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
-from kfac_cli.choices import Curvature, DampingMode, optional
-from kfac_cli.measuring.curvature import require_compatible, require_layers
-from kfac_cli.measuring.jobs import layer_heading, measure_layers, measuring, run_each, subjects
+from kfac_cli.commands.measure.condition_gate import failures, with_verdict
+from kfac_cli.commands.measure.eigenvalues import (
+    MeasuredLayer,
+    measure_factors,
+    measure_layers,
+    measure_singles,
+)
+from kfac_cli.commands.measure.options import ConditionOptions
+from kfac_cli.commands.measure.subjects import (
+    RowName,
+    find_subjects,
+    layer_formulas,
+    layer_parameters,
+    require_consistent,
+)
 from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.model.layer import Entry
 from kfac_cli.numerics.precision import coarsest
-from kfac_cli.numerics.spectra.measurements import Conditioning, Measurements, Status
-from kfac_cli.options.damping import as_parameters, damping_from, worded
-from kfac_cli.options.keywords import checked_keywords
-from kfac_cli.report.content import Column, Finding, Row
-from kfac_cli.report.remarks import Message
+from kfac_cli.numerics.spectra.measurements import Conditioning, Measurements
+from kfac_cli.options.config_file import load_config
+from kfac_cli.options.damping import as_parameters, worded
+from kfac_cli.options.unapplied import warn_of_unapplied
+from kfac_cli.report.content import Column, Row
+from kfac_cli.report.remarks import Message, Remark
 from kfac_cli.report.result import Result
+from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Workers
-from kfac_cli.sources.opening import FilePath, Names, Source, Sources
-from kfac_cli.sources.selection import Selection
-from kfac_cli.spelling import option
-from kfac_cli.text import count, some
+from kfac_cli.sources.opening import Source, Sources
+from kfac_cli.text import some
 
 COLUMNS = (
     Column("source", "source"),
@@ -34,123 +45,81 @@ COLUMNS = (
 )
 
 
-@checked_keywords
-def condition(
-    *sources: Source,
-    damping: float | None = None,
-    relative_damping: float | None = None,
-    damping_mode: str | None = None,
-    curvature: str | None = None,
-    max_condition: float | None = None,
-    layers: bool = False,
-    select: Sequence[str] = (),
-    exclude: Sequence[str] = (),
-    raw: bool = False,
-    precision: str | None = None,
-    config: FilePath | None = None,
-    names: Names = None,
-    jobs: int | None = None,
-    scheduler: str | None = None,
-) -> Result:
-    """The condition number of each factor M + damping I, or with `layers` of each G (x) A."""
-    mode, workers = optional(DampingMode, "damping_mode", damping_mode), Workers(jobs, scheduler)
-    kind, amount = (
-        optional(Curvature, "curvature", curvature),
-        damping_from(damping, relative_damping),
-    )
-    require_compatible(kind, mode)
-    require_layers(kind, mode, layers)
-    selection, shift, rows = Selection(select, exclude, raw, precision), amount or NO_DAMPING, []
-    parameters: Row = {**as_parameters(amount), "max_condition": max_condition, "layers": layers}
-    parameters["precision"] = precision
-    with Sources(raw, config, names) as opened:
+def condition(sources: Sequence[Source], options: ConditionOptions, runtime: Runtime) -> Result:
+    """Return a row with the condition number of each damped factor, or of each damped layer."""
+    damping = options.given_damping() or NO_DAMPING
+    require_consistent(options)
+    limit = options.max_condition
+    workers = Workers(options.jobs, options.scheduler, runtime)
+    config = load_config(options.config)
+    with Sources(options.raw, config, options.names) as opened:
         snapshots, remarks = opened.many(sources)
-        todo = subjects(snapshots, selection, layers, kind, mode, amount)
-        measured, errors = measure_layers(todo.found, amount, mode, workers, precision=precision)
-        each, more = run_each(todo.jobs(shift, precision), workers)
-        remarks += todo.remarks + more
-        for pair, layer, used in measured:
-            size = layer.a.profile.size * layer.g.profile.size
-            dtype = coarsest(side.profile.dtype for side in layer)
-            damped = layer.damped(layer.shifts(shift, used))
-            source = pair.a.source
-            rows.append(_row(source, pair.name, pair.model_name, size, dtype, damped))
-        for entry, x in each.items():
-            rows.append(_row_of_one(entry, *todo.singles[entry], x, shift))
-        gated = rows
-        if max_condition is not None and not _findings(rows, max_condition):
-            # A factor with no partner has no row among layers, and must not slip past the gate.
-            work = {x: measuring(x, shift, precision=precision) for x in todo.unpaired}
-            unpaired, more = run_each(work, workers)
-            gated = rows + [
-                _row_of_one(e, e.name, e.model_name, x, shift) for e, x in unpaired.items()
-            ]
-            remarks += more
-    if layers:
-        stated, heading = layer_heading(todo, amount, mode)
-        parameters |= stated
-        heading.insert(
-            0,
-            "condition = largest / smallest eigenvalue of "
-            f"{'G (x) A' if measured or not each else 'the layer'}",
-        )
+        subjects = find_subjects(snapshots, options)
+        layers, layer_errors = measure_layers(subjects.layers, options, workers)
+        singles, errors = measure_singles(subjects.singles, options, workers)
+        remarks += warn_of_unapplied(config, options, runtime) + subjects.remarks + errors
+        rows = [_layer_row(layer, damping) for layer in layers]
+        for entry, measured in singles.items():
+            rows.append(_single_row(subjects.singles[entry], measured, damping))
+
+        # A factor with no partner has no row among layers, and must not slip past the gate.
+        unshown = []
+        if limit is not None and not failures(rows, limit):
+            unpaired, errors = measure_factors(
+                subjects.unpaired, damping, options.precision, workers
+            )
+            remarks += errors
+            for entry, measured in unpaired.items():
+                unshown.append(_single_row(RowName.of_factor(entry), measured, damping))
+    remarks += layer_errors
+
+    parameters: Row = {
+        **as_parameters(options.given_damping()),
+        "max_condition": limit,
+        "layers": options.layers,
+        "precision": options.precision,
+    }
+    if options.layers:
+        parameters |= layer_parameters(subjects, options)
+        matrix = "the layer" if singles and not layers else "G (x) A"
+        heading = [f"condition = largest / smallest eigenvalue of {matrix}"]
+        heading += layer_formulas(subjects, options)
     else:
-        matrix = f"M + {worded(amount)} I" if amount else "M"
+        matrix = f"M + {worded(damping)} I" if damping else "M"
         heading = [f"condition = largest / smallest singular value of {matrix}"]
-        if skew := [entry.name for entry, x in each.items() if x.singular_values is not None]:
-            note = f"not symmetric, so judged by singular values: {some(skew, 3)}."
-            errors.append(Message("note", note))
-    result = Result("condition", COLUMNS, parameters, rows, remarks + errors, heading)
-    if max_condition is not None:
-        result = _gated(result, gated, max_condition)
+        remarks += _on_asymmetry(singles)
+    result = Result("condition", COLUMNS, parameters, rows, remarks, heading)
+    if limit is not None:
+        result = with_verdict(result, unshown, limit)
     return result.delivered()
 
 
-def _row_of_one(
-    entry: Entry, name: str, layer: str | None, measured: Measurements, damping: Damping
-) -> Row:
-    profile = measured.profile
-    return _row(entry.source, name, layer, profile.size, profile.dtype, measured.under(damping))
+def _layer_row(measured: MeasuredLayer, damping: Damping) -> Row:
+    dtype = coarsest(factor.profile.dtype for factor in measured.product)
+    return _row(RowName.of_layer(measured.layer), measured.size, dtype, measured.under(damping))
 
 
-def _row(
-    source: str, name: str, layer: str | None, size: int, dtype: str, found: Conditioning
-) -> Row:
+def _single_row(name: RowName, measured: Measurements, damping: Damping) -> Row:
+    return _row(name, measured.profile.size, measured.profile.dtype, measured.under(damping))
+
+
+def _row(name: RowName, size: int, dtype: str, conditioning: Conditioning) -> Row:
     return {
-        "source": source,
-        "name": name,
-        "layer": layer,
+        **name.cells(),
         "size": size,
         "dtype": dtype,
-        "condition": found.condition,
-        "min_eigenvalue": found.low,
-        "max_eigenvalue": found.high,
-        "status": found.status,
+        "condition": conditioning.condition,
+        "min_eigenvalue": conditioning.low,
+        "max_eigenvalue": conditioning.high,
+        "status": conditioning.status,
     }
 
 
-def _findings(rows: list[Row], limit: float) -> list[Finding]:
-    findings = []
-    for row in rows:
-        if row["status"] in (Status.NON_FINITE, Status.INDEFINITE):
-            rule, evidence = str(row["status"]), f"it is {row['status']}"
-        elif not row["condition"] <= limit:
-            rule, evidence = "max-condition", f"condition {row['condition']:.4g} is above {limit:g}"
-        else:
-            continue
-        key, advice = (row["source"], row["name"]), "`kfac check` gives the likely cause."
-        findings.append(Finding(rule, "error", *key, evidence, advice, (key,), layer=row["layer"]))
-    return findings
-
-
-def _gated(result: Result, rows: list[Row], limit: float) -> Result:
-    """Return `result` with the verdict on `rows`: its own, and any for factors with no partner."""
-    findings = _findings(rows, limit)
-    gate = option("max_condition", limit)
-    closing = []
-    if findings:
-        names = some(finding.name for finding in findings)
-        closing.append(f"{gate} fails for {len(findings)} of {len(rows)}: {names}.")
-    elif not result.errors:
-        closing.append(f"{gate} holds for {count(len(result.rows), 'row')}.")
-    return replace(result, findings=findings, closing=closing, gate_failed=bool(findings))
+def _on_asymmetry(factors: Mapping[Entry, Measurements]) -> list[Remark]:
+    """Return a note that names the factors whose rows have no eigenvalues."""
+    names = [
+        entry.name for entry, measured in factors.items() if measured.singular_values is not None
+    ]
+    if not names:
+        return []
+    return [Message("note", f"not symmetric, so judged by singular values: {some(names, 3)}.")]

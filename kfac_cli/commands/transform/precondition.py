@@ -5,12 +5,12 @@ from kfac_cli.commands.transform import preconditioning
 from kfac_cli.errors import InvalidParameterError, SourceError
 from kfac_cli.measuring.curvature import (
     is_corrected,
+    mode_formulas,
     on_relative,
     other_curvature,
     require_compatible,
     scale_problem,
 )
-from kfac_cli.measuring.jobs import stated_modes
 from kfac_cli.model.arrays import LazyArray
 from kfac_cli.model.damping import Damping
 from kfac_cli.model.layer import Axis, Layer
@@ -72,7 +72,7 @@ def precondition(
             )
         else:
             mode, remarks = mode or layer.mode, remarks + other_curvature([layer] * (not curvature))
-            heading = ["G^-1 @ grad @ A^-1", *stated_modes([mode], damping)[1]]
+            heading = ["G^-1 @ grad @ A^-1", *mode_formulas([mode], damping)]
             made = preconditioning.precondition(
                 gradient, arrays[1], arrays[2], damping, mode, selection.precision, transpose
             )
