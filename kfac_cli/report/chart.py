@@ -10,7 +10,7 @@ class Span(NamedTuple):
     low: float
     high: float
     damping: float | None
-    floor: float
+    floor: float  # under which an eigenvalue cannot be told from rounding
 
 
 class Lane(NamedTuple):
@@ -24,13 +24,17 @@ class Lane(NamedTuple):
 
     @classmethod
     def empty(cls, title: str, columns: int) -> Self:
-        return cls(title, [None] * columns, {}, {}, [])
+        """Return a lane of so many `columns`, with no scores, marks or curves."""
+        return cls(title, scores=[None] * columns, marks={}, curves={}, spans=[])
 
     def mark(self, column: int, severity: str, rule: str) -> None:
+        """Record that `rule` fired for this layer in the column of that index."""
         self.marks.setdefault(column, {})[rule] = severity
 
 
 class Chart(NamedTuple):
+    """A lane for each layer, and a column for each step or source."""
+
     axis: str  # "step" or "source"
     columns: list[int] | list[str]
     lanes: list[Lane]

@@ -1,5 +1,7 @@
 """The table of `check`: findings that share a rule and its advice are shown as one group."""
 
+from collections import defaultdict
+
 from kfac_cli.report.content import Finding, Report
 from kfac_cli.report.terminal import STYLES, Page
 from kfac_cli.text import some
@@ -9,21 +11,31 @@ DETAILED = {"error": 8, "warning": 3}
 
 
 def write_findings(page: Page, report: Report) -> None:
-    groups: dict[tuple[str, str, str], list[Finding]] = {}
+    """Write the findings in groups, each with its advice once."""
+    groups = defaultdict(list)
     for finding in report.findings:
-        groups.setdefault((finding.severity, finding.rule, finding.advice), []).append(finding)
-    several = len({row["source"] for row in report.rows}) > 1
+        groups[finding.severity, finding.rule, finding.advice].append(finding)
+    sources = {row["source"] for row in report.rows}
+    for findings in groups.values():
+        _write_group(page, findings, name_sources=len(sources) > 1)
+
+
+def _write_group(page: Page, findings: list[Finding], name_sources: bool) -> None:
+    """Write the first few of `findings` with their evidence, and only name the rest."""
 
     def name(finding: Finding) -> str:
-        return f"{finding.source}:{finding.title}" if several else finding.title
+        return f"{finding.source}:{finding.title}" if name_sources else finding.title
 
-    for (severity, rule, advice), findings in groups.items():
-        page.line()
-        repeats = f" ({len(findings)})" if len(findings) > 1 else ""
-        page.line((severity, STYLES[severity]), " ", (rule, "bold"), repeats)
-        shown = len(findings) if len(findings) <= DETAILED[severity] + 1 else DETAILED[severity]
-        for finding in findings[:shown]:
-            page.paragraph(f"{name(finding)}: {finding.evidence}", indent="  ", hang="  ")
-        if rest := findings[shown:]:
-            page.paragraph(f"also {some(map(name, rest), shown * 2)}", indent="  ", hang="  ")
-        page.paragraph(advice, "dim", indent="  ")
+    first = findings[0]
+    repeats = f" ({len(findings)})" if len(findings) > 1 else ""
+    page.line()
+    page.line((first.severity, STYLES[first.severity]), " ", (first.rule, "bold"), repeats)
+    detailed = DETAILED[first.severity]
+    if len(findings) <= detailed + 1:
+        # Naming one more would take a line too.
+        detailed = len(findings)
+    for finding in findings[:detailed]:
+        page.paragraph(f"{name(finding)}: {finding.evidence}", indent="  ", hang="  ")
+    if rest := findings[detailed:]:
+        page.paragraph(f"also {some(map(name, rest), 2 * detailed)}", indent="  ", hang="  ")
+    page.paragraph(first.advice, "dim", indent="  ")

@@ -1,56 +1,102 @@
 """The table of `history`: the findings in order of step, and a line for each checkpoint."""
 
+import os
 from itertools import groupby
 
-from kfac_cli.report.content import Report, Row
+from kfac_cli.report.content import Finding, Report, Row
+from kfac_cli.report.grid import write_grid
 from kfac_cli.report.terminal import STYLES, Page
 from kfac_cli.text import count, some
 
-# Past these, findings are only counted, and like checkpoints share a line.
-FINDINGS, LINES = 6, 24
+# Past this many groups, findings are only counted.
+MAX_GROUPS = 6
+# Past this many checkpoints, which fill a terminal, like ones share a line.
+MAX_LINES = 24
+# The columns of the table with a row for each layer at each step.
+LAYER_KEYS = "layer", "step", "trace", "weight_norm", "change", "status", "rules"
 
 
-def write_story(page: Page, report: Report) -> None:
-    groups = [list(g) for _, g in groupby(report.findings, lambda f: (f.step, f.severity, f.rule))]
-    # Warnings must not crowd out the cause.
-    shown = sorted(range(len(groups)), key=lambda i: groups[i][0].severity)[:FINDINGS]
-    for first, *rest in (groups[i] for i in sorted(shown)):
-        page.line()
-        where = f" in {first.layer or first.name}" if first.name else ""
-        page.line(
-            (first.severity, STYLES[first.severity]),
-            " ",
-            (first.rule, "bold"),
-            f"{where} at step {first.step}:",
-        )
-        page.paragraph(f"{first.evidence}.", indent="  ")
-        if rest:
-            page.paragraph(f"also {some((f.layer or f.name for f in rest), 4)}", indent="  ")
-        page.paragraph(first.advice, "dim", indent="  ")
-    if hidden := sum(len(group) for i, group in enumerate(groups) if i not in shown):
+def write_history(page: Page, report: Report) -> None:
+    """Write the findings of a run, then a table of its checkpoints or of their layers."""
+    _write_findings(page, report.findings)
+    if report.parameters["layers"]:
+        by_key = {column.key: column for column in report.columns}
+        columns = [by_key[key] for key in LAYER_KEYS]
+        rows = [row | {"layer": row["layer"] or row["name"]} for row in report.rows]
+    else:
+        columns = list(report.columns)
+        rows = _shortened([row | {"source": _file_name(row["source"])} for row in report.rows])
+    columns = [column for column in columns if any(row[column.key] is not None for row in rows)]
+    page.line()
+    write_grid(page, columns, rows)
+
+
+def _file_name(path: str) -> str:
+    return os.path.basename(path.rstrip("/"))
+
+
+def _write_findings(page: Page, findings: list[Finding]) -> None:
+    """Write the first few groups of findings that share a step and a rule, and count the rest."""
+    runs = groupby(findings, lambda finding: (finding.step, finding.severity, finding.rule))
+    groups = [list(group) for _, group in runs]
+    # Errors are chosen first, since warnings must not crowd out the cause.
+    errors_first = sorted(range(len(groups)), key=lambda i: groups[i][0].severity != "error")
+    for index in sorted(errors_first[:MAX_GROUPS]):
+        _write_group(page, groups[index])
+    hidden = sum(len(groups[index]) for index in errors_first[MAX_GROUPS:])
+    if hidden:
         page.line()
         page.paragraph(
             f"{count(hidden, 'later finding')} not shown. JSON and the HTML page have all."
         )
 
 
-def checkpoint_lines(rows: list[Row]) -> list[Row]:
-    """`rows`, with each long stretch of like ones as its first, a count and its last."""
-    if len(rows) <= LINES:
+def _write_group(page: Page, findings: list[Finding]) -> None:
+    """Write the first of `findings` in full, and only name the layers of the rest."""
+    first, *rest = findings
+    where = f" in {first.layer or first.name}" if first.name else ""
+    severity = first.severity, STYLES[first.severity]
+    page.line()
+    page.line(severity, " ", (first.rule, "bold"), f"{where} at step {first.step}:")
+    page.paragraph(f"{first.evidence}.", indent="  ")
+    if rest:
+        layers = [finding.layer or finding.name for finding in rest]
+        page.paragraph(f"also {some(layers, 4)}", indent="  ")
+    page.paragraph(first.advice, "dim", indent="  ")
+
+
+def _shortened(rows: list[Row]) -> list[Row]:
+    """Return the rows of a long run cut down to about a screen, and a short run's as they are."""
+    if len(rows) <= MAX_LINES:
         return rows
-    lines = []
-    for _, stretch in groupby(rows, lambda row: (row["status"], row["rules"])):
-        first, *rest = stretch
-        between = first | {"source": f"({len(rest) - 1} more)", "step": None}
-        lines += [first, between, rest[-1]] if len(rest) > 2 else [first, *rest]
-    if len(lines) <= 2 * LINES:
+    lines = _fold_stretches(rows)
+    if len(lines) <= 2 * MAX_LINES:
         return lines
-    # The first error is the line that must stay.
-    at = next((i for i, row in enumerate(lines) if row["status"] == "error"), 0)
-    gap = dict.fromkeys(rows[0]) | {"source": "...", "status": ""}
-    start = max(0, at - LINES // 2)
-    return (
-        [gap] * bool(start)
-        + lines[start : start + LINES]
-        + [gap, rows[-1]] * (start + LINES < len(lines))
-    )
+    return _around_first_error(lines)
+
+
+def _fold_stretches(rows: list[Row]) -> list[Row]:
+    """Return `rows` with each long stretch of like ones as its first, a count and its last."""
+    lines = []
+    for _, like_rows in groupby(rows, lambda row: (row["status"], row["rules"])):
+        stretch = list(like_rows)
+        between = len(stretch) - 2
+        if between > 1:
+            folded = stretch[0] | {"source": f"({between} more)", "step": None}
+            stretch = [stretch[0], folded, stretch[-1]]
+        lines += stretch
+    return lines
+
+
+def _around_first_error(lines: list[Row]) -> list[Row]:
+    """Return the lines around the first error, and the last line, with dots for the others."""
+    first_error = next((i for i, row in enumerate(lines) if row["status"] == "error"), 0)
+    start = max(0, first_error - MAX_LINES // 2)
+    stop = start + MAX_LINES
+    dots = dict.fromkeys(lines[0]) | {"source": "...", "status": ""}
+    shown = lines[start:stop]
+    if start > 0:
+        shown.insert(0, dots)
+    if stop < len(lines):
+        shown += [dots, lines[-1]]
+    return shown

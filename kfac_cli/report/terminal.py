@@ -14,6 +14,11 @@ YELLOW = "singular", "near-singular", "warning"
 STYLES = dict.fromkeys(RED, "bold red") | dict.fromkeys(YELLOW, "yellow")
 # A pipe has no edge, and one line a row is what grep wants.
 UNLIMITED = 100_000
+# On a narrower terminal, lines are left to run over its edge.
+LEAST_WIDTH = 20
+
+# A piece of text and its style, in Rich's words.
+StyledText = tuple[str, str]
 
 
 class _Console(Console):
@@ -23,27 +28,33 @@ class _Console(Console):
 
 
 class Page:
+    """A stream to write lines to. It has styles if it is a terminal, and a `width` to fit."""
+
     def __init__(self, stream: TextIO) -> None:
         terminal = stream.isatty()
-        self.bounded = terminal or os.environ.get("COLUMNS", "").isdecimal()
+        bounded = terminal or os.environ.get("COLUMNS", "").isdecimal()
         self.console = _Console(
             file=stream,
             force_terminal=terminal,
-            width=None if self.bounded else UNLIMITED,
+            width=None if bounded else UNLIMITED,
             markup=False,
             emoji=False,
             highlight=False,
         )
-        self.width = max(20, self.console.width)
+        self.width = max(LEAST_WIDTH, self.console.width)
         self.unicode = self.console.encoding.startswith("utf")
 
-    def line(self, *parts: str | tuple[str, str]) -> None:
-        """One line from plain or (text, style) parts. A terminal wraps it if it must."""
-        styled = (plain(p) if isinstance(p, str) else (plain(p[0]), p[1]) for p in parts)
-        self.styled(Text.assemble(*styled))
+    def line(self, *parts: str | StyledText) -> None:
+        """Write `parts` as one line, with control characters spelt out. A terminal may wrap it."""
+        line = Text()
+        for part in parts:
+            text, style = (part, "") if isinstance(part, str) else part
+            line.append(plain(text), style)
+        self.styled(line)
 
     def styled(self, *lines: Text) -> None:
-        """Print `lines`. Wrapping can bring any word of a name to the start of one."""
+        """Write `lines`, with whatever a CI runner would obey spelt out."""
+        # Each line is checked whole, since wrapping can bring any word of a name to its start.
         shown = []
         for line in lines:
             line.rstrip()
@@ -52,7 +63,7 @@ class Page:
         self.console.print(Text("\n").join(shown), soft_wrap=True)
 
     def paragraph(self, text: str, style: str = "", indent: str = "", hang: str = "") -> None:
-        """Text wrapped between words."""
+        """Write `text` wrapped between words. Lines after the first add `hang` to the `indent`."""
         lines = textwrap.wrap(
             plain(text),
             self.width,
@@ -66,10 +77,13 @@ class Page:
 
 
 def show(value: Any) -> str:
+    """Return a cell's text: a float to four digits, a list as a shape, and None as a dash."""
     if value is None:
         return "-"
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        return f"{value + 0.0:.4g}"
-    return dims(value) if isinstance(value, list) else log_safe(plain(str(value)))
+        return f"{value:z.4g}"  # z drops the sign of a negative zero
+    if isinstance(value, list):
+        return dims(value)
+    return log_safe(plain(str(value)))
