@@ -2,11 +2,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from kfac_cli.errors import InvalidParameterError, KfacError, NothingFoundError, SourceError
 from kfac_cli.model.snapshot import Snapshot
@@ -18,7 +17,6 @@ from kfac_cli.sources.layouts import recognise as layouts
 from kfac_cli.spelling import option
 from kfac_cli.text import count, some
 
-T = TypeVar("T")
 # An address, an array, a mapping or list of arrays, or an object with `state_dict()`.
 Source = Any
 FilePath = str | os.PathLike[str]
@@ -27,78 +25,106 @@ Names = FilePath | Sequence[str] | None
 
 
 class Sources(ExitStack):
+    """Opens sources as Snapshots, whose arrays can be read until the `with` block ends."""
+
     def __init__(self, raw: bool = False, config: Any = None, names: Names = None) -> None:
-        """`config` is a Config or its path, and `names` a list or the path of one."""
+        """With `raw`, no library's layout is looked for.
+
+        `config` is a Config or its path, for the layouts that it declares. `names` are those of an
+        optimiser's parameters, or the path of a file of them.
+        """
         super().__init__()
         if _is_address(config):
             from kfac_cli.options.config_file import load_config
 
             config = load_config(config)
-        self.reading = layouts.ReadOptions(raw, config.layouts if config else (), _names(names))
+        declared_layouts = config.layouts if config else ()
+        self.reading = layouts.ReadOptions(raw, declared_layouts, _parameter_names(names))
         # The Stores share one pool, which bounds the open files however many a glob matches.
-        self.handles = self.enter_context(Handles())
-        self.labels = Counter[str]()
+        self._handles = self.enter_context(Handles())
+        self._labels: Counter[str] = Counter()
 
     def at(self, address: Address) -> Snapshot:
-        return layouts.snapshot(self.enter_context(open_store(address, self.handles)), self.reading)
+        """Open the file or folder at `address`."""
+        store = self.enter_context(open_store(address, self._handles))
+        return layouts.snapshot(store, self.reading)
 
     def one(self, source: Source, label: str = "") -> Snapshot:
-        """A source that must be one file, folder or object. An object goes by `label`."""
+        """Open a source that must be one file, folder or object. An object goes by `label`."""
         if not _is_address(source):
-            from kfac_cli.sources.formats.live import open_object
-
-            self.labels[label := label or type(source).__name__] += 1
-            label = f"<{label} {self.labels[label]}>" if self.labels[label] > 1 else f"<{label}>"
-            store = self.enter_context(open_object(source, label, self.handles))
-            return layouts.snapshot(store, self.reading)
+            return self._object(source, label or type(source).__name__)
         addresses = resolve(os.fspath(source))
         if len(addresses) > 1:
+            paths = some(address.path for address in addresses)
             raise SourceError(
-                f"{source} matches {len(addresses)} files ({some(a.path for a in addresses)}), "
-                "but one source is needed here."
+                f"{source} matches {len(addresses)} files ({paths}), but one source is needed here."
             )
         return self.at(addresses[0])
 
     def many(self, sources: Sequence[Source]) -> tuple[list[Snapshot], list[Remark]]:
-        """Those that can be opened, and what is to be said of them and of the rest."""
+        """Return the sources that can be opened, and remarks on them and on those that cannot.
+
+        A glob stands for each file that it matches. A file that is named twice is opened once.
+        """
         if not sources:
             raise InvalidParameterError("give at least one source.")
-        snapshots, failures, seen = [], list[Remark](), set()
-
-        def attempt(opening: Callable[[Any], T], source: Source) -> list[T]:
-            try:
-                return [opening(source)]
-            except KfacError as error:
-                name = source.text if isinstance(source, Address) else source
-                name = name if isinstance(name, str) else f"<{type(source).__name__}>"
-                failures.extend([error, Skipped(name, None, error.text)])
-                return []
-
+        snapshots: list[Snapshot] = []
+        failures: list[Remark] = []
+        seen: set[str] = set()
         for source in spread(sources):
-            if not _is_address(source):
-                snapshots += attempt(self.one, source)
-                continue
-            for address in chain(*attempt(resolve, os.fspath(source))):
-                snapshots += [] if address.text in seen else attempt(self.at, address)
-                seen.add(address.text)
-        self.enter_context(_naming([x for x in failures if isinstance(x, KfacError)]))
+            name = source if isinstance(source, str) else f"<{type(source).__name__}>"
+            addresses: Sequence[Address] = ()
+            with _noting_failure(name, failures):
+                if _is_address(source):
+                    addresses = resolve(os.fspath(source))
+                else:
+                    snapshots.append(self.one(source))
+            for address in addresses:
+                if address.text not in seen:
+                    seen.add(address.text)
+                    with _noting_failure(address.text, failures):
+                        snapshots.append(self.at(address))
+        errors = [failure for failure in failures if isinstance(failure, KfacError)]
+        self.enter_context(_naming_unopened(errors))
         return snapshots, [*failures, *described(snapshots)]
+
+    def _object(self, source: Source, label: str) -> Snapshot:
+        """Open a Python object as `<label>`, or as `<label 2>` if that is taken, and so on."""
+        from kfac_cli.sources.formats.live import open_object
+
+        self._labels[label] += 1
+        number = self._labels[label]
+        name = f"<{label}>" if number == 1 else f"<{label} {number}>"
+        store = self.enter_context(open_object(source, name, self._handles))
+        return layouts.snapshot(store, self.reading)
 
 
 @contextmanager
-def _naming(failures: Sequence[KfacError]) -> Iterator[None]:
+def _noting_failure(source: str, failures: list[Remark]) -> Iterator[None]:
+    """Catch a KfacError, and add it to `failures` with `source` as skipped."""
+    try:
+        yield
+    except KfacError as error:
+        failures += [error, Skipped(source, None, error.text)]
+
+
+@contextmanager
+def _naming_unopened(failures: Sequence[KfacError]) -> Iterator[None]:
     """If nothing is found, name the sources that did not open: it may have been in those."""
     try:
         yield
     except NothingFoundError as error:
         if not failures:
             raise
-        raise SourceError(" ".join(x.text for x in (*failures, error))) from error
+        raise SourceError(" ".join(failure.text for failure in (*failures, error))) from error
 
 
-def _names(given: Any) -> list[str] | None:
+def _parameter_names(given: Any) -> list[str] | None:
+    """Return the names given, or those on the lines of the file at that path."""
+    if given is None:
+        return None
     if not _is_address(given):
-        return None if given is None else [str(name) for name in given]
+        return [str(name) for name in given]
     try:
         lines = Path(given).read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeDecodeError) as error:
@@ -110,10 +136,12 @@ def _names(given: Any) -> list[str] | None:
 
 
 def spread(sources: Iterable[Source]) -> Iterator[Source]:
-    """A list of paths is so many sources, where a list of arrays is one."""
+    """Yield each source. A list of paths is so many sources, where a list of arrays is one."""
     for source in sources:
-        paths = isinstance(source, list | tuple) and source and all(map(_is_address, source))
-        yield from source if paths else [source]
+        if isinstance(source, list | tuple) and source and all(map(_is_address, source)):
+            yield from source
+        else:
+            yield source
 
 
 def _is_address(source: Source) -> bool:
@@ -121,16 +149,18 @@ def _is_address(source: Source) -> bool:
 
 
 def described(snapshots: Iterable[Snapshot]) -> list[Remark]:
-    """The sources' layouts, and what was done to their arrays."""
+    """Return each source's notes, and its layouts with what was done to their arrays."""
     remarks: list[Remark] = []
     for snapshot in snapshots:
         remarks += [Message("note", note) for note in snapshot.notes]
-        remarks += [Recognised(snapshot.source, x.name, x.action) for x in snapshot.libraries]
+        for library in snapshot.libraries:
+            remarks.append(Recognised(snapshot.source, library.name, library.action))
     return remarks
 
 
 def passed_over(source: str, names: Sequence[str], why: str) -> list[Remark]:
-    what = count(len(names), "array")
-    return [Message("note", f"{source}: passed over {what} ({why}): {some(names, 3)}.")] * bool(
-        names
-    )
+    """Return a note that these arrays of `source` were left out, or nothing if there are none."""
+    if not names:
+        return []
+    arrays = count(len(names), "array")
+    return [Message("note", f"{source}: passed over {arrays} ({why}): {some(names, 3)}.")]

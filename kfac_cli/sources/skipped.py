@@ -14,16 +14,28 @@ def left_out(
     judged: Container[Entry],
     why: Callable[[Entry], str] | str,
 ) -> Iterator[Remark]:
-    """Whatever is selected and not among the `judged`. Floats that cannot be read are errors."""
-    for s in snapshots:
-        yield from (Skipped(x.path, None, x.reason) for x in s.strays if selection.covers(x))
-        for problem in filter(selection.covers, s.problems):
-            name = None if problem.file else problem.name
-            yield Skipped(problem.file or s.source, name, problem.reason)
-            if problem.floats:
-                yield Message("error", problem.message)
-        for text in filter(selection.covers, s.texts):
-            yield Skipped(s.source, text.name, text.content.reason)
-        for entry in (*s.arrays, *s.auxiliary):
+    """Yield a `Skipped` for each file or array that is selected and is not among the `judged`.
+
+    `why` is the reason for an array that can be read. Floats that cannot be read are also an error.
+    """
+    for snapshot in snapshots:
+        yield from _unreadable(snapshot, selection)
+        for entry in (*snapshot.arrays, *snapshot.auxiliary):
             if entry not in judged and selection.covers(entry):
-                yield Skipped(*entry.key, why if isinstance(why, str) else why(entry))
+                reason = why if isinstance(why, str) else why(entry)
+                yield Skipped(entry.source, entry.name, reason)
+
+
+def _unreadable(snapshot: Snapshot, selection: Selection) -> Iterator[Remark]:
+    """Yield the remarks on what is selected and cannot be read as numbers."""
+    for stray in filter(selection.covers, snapshot.strays):
+        yield Skipped(stray.path, None, stray.reason)
+    for problem in filter(selection.covers, snapshot.problems):
+        if problem.file:
+            yield Skipped(problem.file, None, problem.reason)
+        else:
+            yield Skipped(snapshot.source, problem.name, problem.reason)
+        if problem.floats:
+            yield Message("error", problem.message)
+    for text in filter(selection.covers, snapshot.texts):
+        yield Skipped(snapshot.source, text.name, text.content.reason)

@@ -12,7 +12,8 @@ from kfac_cli.report.result import Result
 from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.sources.opening import Source, Sources
-from kfac_cli.sources.pairing import Match, Renames, match_names
+from kfac_cli.sources.pairing import Match, match_names
+from kfac_cli.sources.renames import Renames
 from kfac_cli.sources.selection import Selection
 
 
@@ -44,7 +45,7 @@ def _with_progress(matches: list[Match], workers: Workers) -> Iterable[Match]:
 def _not_compared(match: Match, error: KfacError) -> list[Remark]:
     """Return the error that stopped a pair, and each of its arrays as skipped."""
     remarks: list[Remark] = [Message("error", error.text)]
-    for side in (match.left, match.right):
+    for side in match.subjects:
         if isinstance(side, Entry):
             remarks.append(Skipped(side.source, side.name, error.text))
     return remarks

@@ -13,7 +13,8 @@ from kfac_cli.numerics.differences.comparison import Tolerance
 from kfac_cli.report.content import Column, Row
 from kfac_cli.report.remarks import Message, Remark, troubled
 from kfac_cli.report.result import Result
-from kfac_cli.sources.pairing import Match, Renames, suggest
+from kfac_cli.sources.pairing import Match
+from kfac_cli.sources.renames import Renames, suggest
 from kfac_cli.spelling import option
 from kfac_cli.text import count, dims, some
 
