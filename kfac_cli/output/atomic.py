@@ -11,14 +11,21 @@ from kfac_cli.errors import OutputError
 from kfac_cli.runtime.interrupts import on_interrupt
 from kfac_cli.sources.formats.binary.files import File
 
+COPY_BYTES = 2**20
+# A file's name may have 255 bytes. This many characters of four bytes leave room for a suffix.
+MOST_NAME_CHARACTERS = 50
+
 
 @contextmanager
-def replacing(path: str, kept: AbstractContextManager[None] | None = None) -> Iterator[IO[bytes]]:
-    """A hidden file beside `path` that takes its place if the block ends well.
+def replacing(path: str, adding: AbstractContextManager[None] | None = None) -> Iterator[IO[bytes]]:
+    """Yield a hidden file next to `path`, which takes its place if the block ends well.
 
-    With `kept` it starts as a copy of `path`, and takes its place inside that context.
+    The file starts empty. To add to `path`, give `adding`, a context that keeps other programs
+    from it: the file then starts as a copy of `path`, and takes its place inside that context.
+    Raise OutputError if another program has changed `path` in the meantime.
     """
-    temporary, before = _hidden(path, f"{os.urandom(4).hex()}.tmp"), _version(path)
+    temporary = _hidden_neighbour(path, f"{os.urandom(4).hex()}.tmp")
+    version_before = _version(path)
 
     def remove() -> None:
         with suppress(FileNotFoundError):
@@ -27,16 +34,16 @@ def replacing(path: str, kept: AbstractContextManager[None] | None = None) -> It
     with on_interrupt(remove):
         try:
             with _new_file(temporary) as stream:
-                if before:
+                if version_before:
                     shutil.copymode(path, temporary)
-                if kept:
+                if adding:
                     with open(path, "rb") as original:
-                        shutil.copyfileobj(original, stream, 2**20)
+                        shutil.copyfileobj(original, stream, COPY_BYTES)
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
-            with kept or nullcontext():
-                if _version(path) != before:
+            with adding or nullcontext():
+                if _version(path) != version_before:
                     raise OutputError(
                         f"another program wrote to {path} meanwhile, and what it wrote would be "
                         "lost. Its file is left as it is. Write to another file."
@@ -48,6 +55,7 @@ def replacing(path: str, kept: AbstractContextManager[None] | None = None) -> It
 
 @contextmanager
 def _new_file(path: str) -> Iterator[IO[bytes]]:
+    """Yield a file that did not exist, open for writing and reading, and close it afterwards."""
     stream = open(path, "x+b")  # noqa: SIM115
     try:
         yield stream
@@ -61,8 +69,11 @@ def _new_file(path: str) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def turn(path: str) -> Iterator[None]:
-    """Wait until no other kfac is writing `path`. The kernel frees the lock of one that dies."""
-    lock = _hidden(path, "lock")
+    """Wait until no other kfac is writing `path`, and keep them out until the block ends.
+
+    The kernel frees the lock of one that dies.
+    """
+    lock = _hidden_neighbour(path, "lock")
     while True:
         with open(lock, "ab") as handle:
             fcntl.flock(handle, fcntl.LOCK_EX)
@@ -78,9 +89,11 @@ def turn(path: str) -> Iterator[None]:
 
 
 def _version(path: str) -> File | None:
+    """Return a value that changes whenever the file does, or None if there is no file."""
     return File.at(path) if os.path.exists(path) else None
 
 
-def _hidden(path: str, suffix: str) -> str:
+def _hidden_neighbour(path: str, suffix: str) -> str:
+    """Return `FOLDER/.NAME.SUFFIX` for the path `FOLDER/NAME`."""
     folder, name = os.path.split(path)
-    return os.path.join(folder, f".{name[:50]}.{suffix}")
+    return os.path.join(folder, f".{name[:MOST_NAME_CHARACTERS]}.{suffix}")

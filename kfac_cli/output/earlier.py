@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from kfac_cli.report.remarks import Message, Remark
-from kfac_cli.sources.layouts.plain import layer_role
+from kfac_cli.sources.layouts.plain import LayerKey, layer_role
 from kfac_cli.text import natural, some
 
 
@@ -20,38 +20,47 @@ class Earlier(NamedTuple):
 
     def remarks(self, path: str) -> list[Remark]:
         """Return what is to be said once the result has been written to `path`."""
-        said = list[Remark]()
+        remarks: list[Remark] = []
         if self.replaced:
             text = f"removed {some(self.replaced)} from {path}, with the rest of the earlier layer."
-            said.append(Message("note", text))
+            remarks.append(Message("note", text))
         if self.out_of_date:
             text = f"{some(self.out_of_date)} in {path}: now out of date, as their factors are new."
-            said.append(Message("warning", f"{text} Derive them anew."))
+            remarks.append(Message("warning", f"{text} Derive them anew."))
         if self.others:
             text = f"{path} also holds {some(self.others)}, from an earlier run."
-            said.append(Message("note", text))
-        return said
+            remarks.append(Message("note", text))
+        return remarks
 
 
 def sort_out(
-    held: Mapping[str, bool], written: Sequence[str], protected: Collection[str]
+    datasets: Mapping[str, bool], written: Sequence[str], protected: Collection[str]
 ) -> Earlier:
-    """Decide what becomes of the datasets `held`, each with whether kfac wrote it.
+    """Return what becomes of a file's `datasets`, each given with whether kfac wrote it.
 
     `written` are the names of the result. Those that are `protected` are never removed.
     """
-    new_sides: dict[tuple[str, str], set[str]] = {}
-    for name in written:
-        if (place := layer_role(name)) and place.side:
-            new_sides.setdefault(place.layer, set()).add(place.side)
-    earlier = Earlier([], [], [])
-    for name in sorted(held.keys() - set(written), key=natural):
-        place = layer_role(name)
-        sides = new_sides.get(place.layer, set()) if place else set()
-        if len(sides) == 2 and held[name] and name not in protected:
+    new_sides = _sides_by_layer(written)
+    earlier = Earlier(replaced=[], out_of_date=[], others=[])
+    for name in sorted(datasets.keys() - set(written), key=natural):
+        role = layer_role(name)
+        sides = new_sides.get(role.layer, set()) if role else set()
+        is_derived = role is not None and role.side is None
+        is_removable = datasets[name] and name not in protected
+        if is_removable and sides == {"A", "G"}:
             earlier.replaced.append(name)
-        elif sides and place and not place.side:
+        elif is_derived and sides:
             earlier.out_of_date.append(name)
-        elif held[name] and name not in protected:
+        elif is_removable:
             earlier.others.append(name)
     return earlier
+
+
+def _sides_by_layer(names: Sequence[str]) -> dict[LayerKey, set[str]]:
+    """Return which of "A" and "G" each layer has among `names`."""
+    sides: dict[LayerKey, set[str]] = {}
+    for name in names:
+        role = layer_role(name)
+        if role and role.side:
+            sides.setdefault(role.layer, set()).add(role.side)
+    return sides

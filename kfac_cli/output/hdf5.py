@@ -16,15 +16,19 @@ from kfac_cli.sources.formats.binary.files import File
 from kfac_cli.sources.formats.hdf5.guard import idle, open_file
 from kfac_cli.spelling import option
 
+# How many entries are copied at a time, so that a large array is never in memory whole.
+ENTRIES_AT_ONCE = 2**20
+
 
 def require_distinct(names: Sequence[str]) -> None:
-    """A name in HDF5 is a dataset or a group, never both."""
+    """Raise OutputError unless HDF5 can hold all of `names`. None may be another's group."""
     known = set(names)
     for name in names:
-        if {"", "."} & set(name.split("/")):
+        keys = name.split("/")
+        if "" in keys or "." in keys:
             raise OutputError(f"HDF5 cannot hold the name {name!r}. Write to a .npz.")
-        parent = name
-        while parent := parent.rpartition("/")[0]:
+        for depth in reversed(range(1, len(keys))):
+            parent = "/".join(keys[:depth])
             if parent in known:
                 raise OutputError(f"HDF5 cannot hold both {parent} and {name}. Write to a .npz.")
 
@@ -37,27 +41,32 @@ def require_free(path: str, names: Iterable[str], force: bool, is_input: bool) -
     """
     with idle(path), open_file(File.at(path)) as file:
         for name in names:
-            if not (taken := _obstacle(file, name)):
+            obstacle = _obstacle(file, name)
+            if obstacle is None:
                 continue
-            group = isinstance(file.get(taken), h5py.Group)
-            what = f"{path}:{taken} already exists" + (", as a whole group" if group else "")
-            if is_input and (group or taken != name):
-                raise OutputError(f"{what}, and writing {name} would lose it. Choose another name.")
+            is_group = isinstance(file.get(obstacle), h5py.Group)
+            problem = f"{path}:{obstacle} already exists"
+            if is_group:
+                problem += ", as a whole group"
+            if is_input and (is_group or obstacle != name):
+                raise OutputError(
+                    f"{problem}, and writing {name} would lose it. Choose another name."
+                )
             if not force:
-                raise OutputError(f"{what}. Add {option('force', True)} to replace it.")
+                raise OutputError(f"{problem}. Add {option('force', True)} to replace it.")
 
 
 def datasets(path: str) -> dict[str, bool]:
     """Return the names of the datasets in the file at `path`, each with whether kfac wrote it."""
-    found = {}
+    written_by_kfac = {}
 
-    def note(name: str | bytes, node: Any) -> None:
+    def record(name: str | bytes, node: Any) -> None:
         if isinstance(node, h5py.Dataset):
-            found[os.fsdecode(name)] = "kfac_version" in node.attrs
+            written_by_kfac[os.fsdecode(name)] = "kfac_version" in node.attrs
 
     with open_file(File.at(path)) as file:
-        file.visititems(note)
-    return found
+        file.visititems(record)
+    return written_by_kfac
 
 
 def write(
@@ -71,45 +80,59 @@ def write(
     `obsolete` is called after the last item, and gives the datasets that are then removed.
     """
     with open_shielded(stream) as (file, shield):
-        for name, array in items:
-            if taken := _obstacle(file, name):
-                del file[taken]
-            _write_dataset(file, name, array, shield)
+        for name, content in items:
+            if obstacle := _obstacle(file, name):
+                del file[obstacle]
+            if isinstance(content, NotNumbers):
+                _write_text(file, name, content)
+            else:
+                _write_array(file, name, content, shield)
         for name in obsolete():
             file.pop(name, None)
         for name, values in attributes.items():
             if values:
-                node = file[name or "/"] if (name or "/") in file else file.create_group(name)
-                # A group that was already there keeps its own.
-                node.attrs.update({key: v for key, v in values.items() if key not in node.attrs})
+                _add_attributes(file, name or "/", values)
 
 
 def _obstacle(file: Any, name: str) -> str | None:
-    """What stands where `name` would go: the name itself, or a parent that is not a group."""
-    parts = name.split("/")
-    for depth in range(1, len(parts) + 1):
-        path = "/".join(parts[:depth])
-        link = file.get(path, getlink=True)
+    """Return what stands in the way of `name`, if anything: itself, or a parent that is no group.
+
+    Raise OutputError if a parent is a link into another file.
+    """
+    keys = name.split("/")
+    for depth in range(1, len(keys)):
+        parent = "/".join(keys[:depth])
+        link = file.get(parent, getlink=True)
         if link is None:
             return None
-        if path != name and isinstance(link, h5py.ExternalLink):
-            raise OutputError(f"the output's {path} is a link into {link.filename}. Write there.")
-        if path == name or not isinstance(file.get(path), h5py.Group):
-            break
-    return path
+        if isinstance(link, h5py.ExternalLink):
+            raise OutputError(f"the output's {parent} is a link into {link.filename}. Write there.")
+        if not isinstance(file.get(parent), h5py.Group):
+            return parent
+    return None if file.get(name, getlink=True) is None else name
 
 
-def _write_dataset(
-    file: Any, name: str, array: LazyArray | NotNumbers, shield: ShieldedFile
-) -> None:
-    if isinstance(array, NotNumbers):
-        values = np.asarray(array.fetch and array.fetch())
-        if values.dtype.kind in "Mm":
-            raise OutputError(f"HDF5 cannot hold the dates in {name}. Write to a .npz.")
-        file[name] = values.astype(h5py.string_dtype()) if values.dtype.kind == "U" else values
-        return
+def _write_array(file: Any, name: str, array: LazyArray, shield: ShieldedFile) -> None:
+    """Write `array` some rows at a time. A narrow float that HDF5 lacks is widened to float32."""
     dtype = "float32" if array.dtype in NARROW else array.dtype
     dataset = file.create_dataset(name, array.shape, dtype)
-    for box in row_boxes(array.shape, 2**20):
+    for box in row_boxes(array.shape, ENTRIES_AT_ONCE):
         dataset[box] = array.read(box)
         shield.raise_failure()
+
+
+def _write_text(file: Any, name: str, text: NotNumbers) -> None:
+    """Copy strings or records as they were stored. Raise OutputError for dates."""
+    values = np.asarray(text.fetch() if text.fetch else None)
+    if np.issubdtype(values.dtype, np.datetime64) or np.issubdtype(values.dtype, np.timedelta64):
+        raise OutputError(f"HDF5 cannot hold the dates in {name}. Write to a .npz.")
+    if np.issubdtype(values.dtype, np.str_):
+        values = values.astype(h5py.string_dtype())
+    file[name] = values
+
+
+def _add_attributes(file: Any, name: str, values: Mapping[str, Any]) -> None:
+    """Give `values` to the dataset or group `name`, which is made a group if it is missing."""
+    node = file[name] if name in file else file.create_group(name)
+    # A group that was already there keeps its own.
+    node.attrs.update({key: value for key, value in values.items() if key not in node.attrs})

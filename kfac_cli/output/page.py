@@ -49,6 +49,7 @@ class PageFile:
         return replace(result, remarks=[*result.remarks, Message("note", f"wrote {self.path}.")])
 
     def _is_empty_or_own(self) -> bool:
+        """Return whether the file is empty, or is a page that some release of kfac wrote."""
         with open(self.path, "rb") as stream:
             head = stream.read(HEAD_BYTES)
         return not head or bool(OWN_PAGE.search(head))
@@ -57,7 +58,10 @@ class PageFile:
 def page_file(
     path: str | os.PathLike[str] | None, force: bool, inputs: Iterable[object]
 ) -> PageFile | None:
-    """Return where the page goes, if one is asked for. This refuses a doomed write early."""
+    """Return where the page goes, or None if no `path` is given.
+
+    Raise OutputError at once if it could not be written. `inputs` are the paths being read.
+    """
     if path is None:
         return None
     page = PageFile(os.fspath(path), force)

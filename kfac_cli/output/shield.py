@@ -30,13 +30,17 @@ class ShieldedFile(io.RawIOBase):
             raise self.failure
 
     def tell(self) -> int:
+        """Return the position of the next read or write."""
         return self.position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self.position = offset + (0, self.position, self.size)[whence]
+        """Move to `offset` from the start, the position or the end, and return where that is."""
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.size}
+        self.position = origins[whence] + offset
         return self.position
 
     def write(self, buffer: Any) -> int:
+        """Write all of `buffer`, to memory if the file has failed, and return its length."""
         data = memoryview(buffer).cast("B")
         if self.failure is None:
             with self._holding_failure():
@@ -50,6 +54,7 @@ class ShieldedFile(io.RawIOBase):
         return len(data)
 
     def truncate(self, size: int | None = None) -> int:
+        """Cut or extend the file to `size`, or else to the position, and return its new size."""
         self.size = self.position if size is None else size
         if self.failure is None:
             with self._holding_failure():
@@ -57,14 +62,18 @@ class ShieldedFile(io.RawIOBase):
         return self.size
 
     def readinto(self, buffer: Any) -> int:
+        """Fill `buffer` as if every write had succeeded, with zeros past the file's end."""
         target = memoryview(buffer).cast("B")
-        start, stop = self.position, self.position + len(target)
+        start = self.position
+        stop = start + len(target)
         stored = b""
         with self._holding_failure():
             stored = os.pread(self.stream.fileno(), len(target), start)
         target[:] = stored.ljust(len(target), b"\0")
         for position, data in self.unwritten:
-            low, high = max(start, position), min(stop, position + len(data))
+            # The bytes from `low` to `high` are both asked for and unwritten.
+            low = max(start, position)
+            high = min(stop, position + len(data))
             if low < high:
                 target[low - start : high - start] = data[low - position : high - position]
         self.position = stop
@@ -72,6 +81,7 @@ class ShieldedFile(io.RawIOBase):
 
     @contextmanager
     def _holding_failure(self) -> Iterator[None]:
+        """Keep the first exception of any such block for `raise_failure`, and raise nothing."""
         try:
             yield
         except BaseException as error:
@@ -80,14 +90,15 @@ class ShieldedFile(io.RawIOBase):
 
 @contextmanager
 def open_shielded(stream: IO[bytes]) -> Iterator[tuple[Any, ShieldedFile]]:
-    """Open the HDF5 file in `stream`, or start one if it is empty.
+    """Yield the HDF5 file in `stream`, which is started if it is empty, and its shield.
 
     A caller should call `raise_failure` between writes, so that few pile up in memory.
     """
     shield = ShieldedFile(stream)
+    mode = "r+" if shield.size else "w"
     try:
         # The 1.8 format is the oldest that holds attributes of any size.
-        with h5py.File(shield, "r+" if shield.size else "w", libver=("v108", "latest")) as file:
+        with h5py.File(shield, mode, libver=("v108", "latest")) as file:
             yield file, shield
     except SystemError as error:
         # An interrupt can still land in the library's call to the shield. From Python 3.13, each

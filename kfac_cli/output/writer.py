@@ -12,7 +12,7 @@ from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.tree import NotNumbers
 from kfac_cli.numerics.precision import EPS, coarsest, float_type, result_type
 from kfac_cli.options.groups import Writing
-from kfac_cli.output.destination import Destination
+from kfac_cli.output.destination import STDOUT, Destination
 from kfac_cli.output.earlier import Earlier, sort_out
 from kfac_cli.report.remarks import Message, Remark
 from kfac_cli.report.result import Result
@@ -20,9 +20,9 @@ from kfac_cli.spelling import option
 from kfac_cli.text import some
 from kfac_cli.version import __version__
 
-# The largest result whose values the table shows.
-SHOWN = 12
-# An array that was worked out, or something that is only copied.
+# The most rows and columns of a result whose values the table shows.
+MOST_SHOWN = 12
+# A name, with either an Array that was worked out, or something stored that is only copied.
 Items = Iterable[tuple[str, Array | LazyArray | NotNumbers]]
 
 
@@ -53,7 +53,10 @@ def written_type(output: Writing, inputs: Iterable[LazyArray]) -> str:
 
 
 class Writer:
-    """Checks the destination when it is made, so that no work is spent on a doomed write."""
+    """Writes one command's result.
+
+    It checks the destination when it is made, so that no work is spent on a doomed write.
+    """
 
     def __init__(
         self,
@@ -63,113 +66,154 @@ class Writer:
         kept: Collection[str] = (),
         from_samples: bool = False,
     ) -> None:
-        """`kept` are those of `names` that are at the destination already, and stay as they are.
+        """Raise OutputError if the arrays `names`, made from `inputs`, could not be written.
 
+        `kept` are those of `names` that are at the destination already, and stay as they are.
         A layer that is read from the destination keeps its derived arrays, unless the result is
         made `from_samples`, and so owes nothing to that layer.
         """
         self.output = output
-        self.single = len(names) == 1
         self.destination = destination_of(output)
-        self.attributes: dict[str, dict[str, Any]] = {}
-        self.protected = set[str]()
+        self.single = len(names) == 1
+        # All the names below are as in the file, which `place` gives.
+        self.names = [self.place(name) for name in names if name not in kept]
         self.kept = {self.place(name) for name in kept}
-        if self.destination:
-            self.names = [self.place(name) for name in names if name not in kept]
-            paths = {x.address.path: x.partial for x in sorted(inputs, key=lambda x: x.partial)}
-            self.destination.check(self.names, {path: x for path, x in paths.items() if path})
-            for snapshot in () if from_samples else inputs:
-                if self.destination.is_file(snapshot.address.path):
-                    self.protected |= {entry.name for entry in snapshot.arrays}
-            if not output.force:
-                self._require_nothing_replaced(self.destination)
+        self.protected: set[str] = set()  # the destination's arrays that are being read
+        self.attributes: dict[str, dict[str, Any]] = {}  # a command may add to these
+        if self.destination is None:
+            return
 
-    def _require_nothing_replaced(self, to: Destination) -> None:
-        if replaced := sort_out(to.datasets(), self.names, self.protected).replaced:
-            raise OutputError(
-                f"{to.path} holds {some(replaced)}, of an earlier layer of this name. Add "
-                f"{option('force', True)} to replace it."
-            )
+        self.destination.check(self.names, _paths_read(inputs))
+        if not from_samples:
+            for snapshot in inputs:
+                if self.destination.is_file(snapshot.address.path):
+                    self.protected.update(entry.name for entry in snapshot.arrays)
+        if not output.force:
+            self._require_no_layer_replaced(self.destination)
 
     def require_inputs_kept(self) -> None:
-        """Refuse to replace arrays that are being read, for a result that holds less than they."""
-        if self.destination and (lost := self.protected.intersection(self.names)):
+        """Raise OutputError if the result would replace arrays that are being read.
+
+        This is for a result that holds less than its inputs, such as their eigenvalues.
+        """
+        lost = self.protected.intersection(self.names)
+        if self.destination and lost:
             raise OutputError(
                 f"{self.destination.path} is also an input, and this result would take the place "
                 f"of {some(sorted(lost))}. Write to another file or group."
             )
 
     def place(self, name: str) -> str:
-        return self.destination.place(name, self.single) if self.destination else name
+        """Return the name in the file of the result's array `name`."""
+        if self.destination is None:
+            return name
+        return self.destination.place(name, self.single)
 
     def save(self, result: Result, arrays: Mapping[str, Array]) -> Result:
+        """Write `arrays`, and return `result` with a note on that and the small arrays' values."""
         return self.stream(replace(result, values=small_values(arrays)), arrays.items())
 
     def stream(self, result: Result, items: Items) -> Result:
-        """Write the items as they are made, and give `result` with that said.
+        """Write `items` as they are made, and return `result` with a note on what was written.
 
-        With no destination they are still made, for the rows.
+        With no destination they are still made, since making them fills in the result's rows.
         """
-        to, parameters = self.destination, dict(result.parameters)
-        if to is None:
+        parameters = dict(result.parameters)
+        if self.destination is None:
             for _ in items:
                 pass
             note = f"nothing was written. Add {option('output', 'FILE')} to save the result."
             remarks: list[Remark] = [Message("note", note)]
         else:
-            remarks = self._write(to, result, items)
+            remarks = self._write(self.destination, result, items)
             parameters["output"] = self.output.output
         return replace(result, parameters=parameters, remarks=[*result.remarks, *remarks])
 
-    def _write(self, to: Destination, result: Result, items: Items) -> list[Remark]:
+    def _require_no_layer_replaced(self, destination: Destination) -> None:
+        """Raise OutputError if new factors would remove the rest of a layer that kfac wrote."""
+        replaced = sort_out(destination.datasets(), self.names, self.protected).replaced
+        if replaced:
+            raise OutputError(
+                f"{destination.path} holds {some(replaced)}, of an earlier layer of this name. Add "
+                f"{option('force', True)} to replace it."
+            )
+
+    def _write(self, destination: Destination, result: Result, items: Items) -> list[Remark]:
+        """Write `items`, and return the remarks on them and on what the file held before."""
         written: list[str] = []
-        earlier = Earlier([], [], [])
+        earlier = Earlier(replaced=[], out_of_date=[], others=[])
+
+        def placed_items() -> Iterator[tuple[str, LazyArray | NotNumbers]]:
+            for name, item in items:
+                place = self.place(name)
+                written.append(place)
+                if isinstance(item, LazyArray | NotNumbers):
+                    yield place, item
+                else:
+                    self._record_origin(place, result)
+                    yield place, InMemory(item)
 
         def obsolete() -> list[str]:
-            # Only now is it known which layers could be worked out, and other writers are waiting.
+            # Only after the last item is it known which layers could be worked out. Other writers
+            # are waiting by then, so the file cannot change.
             nonlocal earlier
-            earlier = sort_out(to.datasets(), written, self.protected)
+            earlier = sort_out(destination.datasets(), written, self.protected)
             return earlier.replaced
 
-        to.write(self.names, self._placed(result, items, written), self.attributes, obsolete)
-        inside = "" if to.kind == "npy" else f" ({some(written, 4)})"
-        note = f"wrote {'standard output' if to.path == '-' else to.path}{inside}."
-        # The command that keeps an array knows best whether it is still right.
-        unsaid = [name for name in earlier.out_of_date if name not in self.kept]
-        earlier = earlier._replace(out_of_date=unsaid)
-        return [Message("note", note), *earlier.remarks(to.path)]
+        destination.write(self.names, placed_items(), self.attributes, obsolete)
 
-    def _placed(
-        self, result: Result, items: Items, written: list[str]
-    ) -> Iterator[tuple[str, LazyArray | NotNumbers]]:
-        """What was worked out is marked with the parameters that made it."""
-        given = {key: value for key, value in result.parameters.items() if value is not None}
-        made = {"command": result.command, "kfac_version": __version__, **given}
-        for name, item in items:
-            written.append(self.place(name))
-            if isinstance(item, LazyArray | NotNumbers):
-                yield self.place(name), item
-                continue
-            attributes = self.attributes.setdefault(self.place(name), {})
-            for key, value in made.items():
-                value = str(value) if isinstance(value, str) else value  # h5py refuses an enum
-                if key in attributes and not np.array_equal(attributes[key], value):
-                    attributes[f"previous_{key}"] = attributes[key]
-                attributes[key] = value
-            yield self.place(name), InMemory(item)
+        target = "standard output" if destination.path == STDOUT else destination.path
+        if destination.kind != "npy":
+            target += f" ({some(written, 4)})"
+        # The command that keeps an array knows best whether it is still right.
+        out_of_date = [name for name in earlier.out_of_date if name not in self.kept]
+        earlier = earlier._replace(out_of_date=out_of_date)
+        return [Message("note", f"wrote {target}."), *earlier.remarks(destination.path)]
+
+    def _record_origin(self, place: str, result: Result) -> None:
+        """Give the array at `place` attributes for the command and the parameters that made it.
+
+        One that it already has with another value stays, as `previous_<key>`.
+        """
+        origin: dict[str, Any] = {"command": result.command, "kfac_version": __version__}
+        origin |= {key: value for key, value in result.parameters.items() if value is not None}
+        attributes = self.attributes.setdefault(place, {})
+        for key, value in origin.items():
+            if isinstance(value, str):
+                value = str(value)  # h5py refuses an enum, even one that is a string
+            if key in attributes and not np.array_equal(attributes[key], value):
+                attributes[f"previous_{key}"] = attributes[key]
+            attributes[key] = value
+
+
+def _paths_read(inputs: Sequence[Snapshot]) -> dict[str, bool]:
+    """Return the paths of `inputs`, each with whether any of them is only a part of an array."""
+    paths: dict[str, bool] = {}
+    for snapshot in inputs:
+        path = snapshot.address.path
+        if path:
+            paths[path] = paths.get(path, False) or snapshot.partial
+    return paths
 
 
 def small_values(arrays: Mapping[str, Array]) -> dict[str, list[list[float]]]:
-    return {
-        name: np.atleast_2d(values).tolist()
-        for name, values in arrays.items()
-        if values.ndim <= 2 and values.size > 0 and max(values.shape, default=1) <= SHOWN
-    }
+    """Return the rows of each array that is small enough for a table. A vector is one row."""
+    shown = {}
+    for name, values in arrays.items():
+        is_small = all(0 < length <= MOST_SHOWN for length in values.shape)
+        if values.ndim <= 2 and is_small:
+            shown[name] = np.atleast_2d(values).tolist()
+    return shown
 
 
 def widening(types: Iterable[tuple[str, str]]) -> list[Remark]:
-    """Given (stored, written) types, name the precision to read a widened factor with."""
-    if not (stored := [old for old, new in types if EPS[float_type(old)] > EPS[new]]):
+    """Return a note on the precision to read the result with, if it is wider than its input.
+
+    `types` has a pair (stored type, written type) for each array.
+    """
+    widened = [stored for stored, written in types if EPS[float_type(stored)] > EPS[written]]
+    if not widened:
         return []
-    text = f"the result is wider than its input but still has {coarsest(stored)}'s rounding."
-    return [Message("note", f"{text} Read it with {option('precision', coarsest(stored))}.")]
+    precision = coarsest(widened)
+    text = f"the result is wider than its input but still has {precision}'s rounding."
+    return [Message("note", f"{text} Read it with {option('precision', precision)}.")]
