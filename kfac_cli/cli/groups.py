@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple, get_args
 
 import typer
 
-from kfac_cli.options.declare import Option, Options
+from kfac_cli.options.declare import REQUIRED, Option, Options
 
 Command = Callable[..., int]
 
@@ -64,7 +64,7 @@ def _parameter(option: Option) -> inspect.Parameter:
     return inspect.Parameter(
         option.name,
         inspect.Parameter.KEYWORD_ONLY,
-        default=default,
+        default=inspect.Parameter.empty if default is REQUIRED else default,
         annotation=Annotated[kind, flag],
     )
 

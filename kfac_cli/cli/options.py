@@ -4,13 +4,12 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Option
 
-from kfac_cli.choices import Curvature, DampingMode, FloatType, PaddingMode, ResultType
+from kfac_cli.choices import Curvature, DampingMode, FloatType, ResultType
 from kfac_cli.cli.groups import Group
 from kfac_cli.errors import require_range
 from kfac_cli.runtime.context import COMMAND_LINE
 
 if TYPE_CHECKING:
-    from kfac_cli.commands.reference.samples import LayerOptions
     from kfac_cli.output.writer import Output
     from kfac_cli.runtime.workers import Workers
     from kfac_cli.sources.selection import Selection
@@ -48,9 +47,6 @@ Mode = Annotated[
     Option(help="How a layer is damped. [default: the dump's library's, or else factor]"),
 ]
 Layers = Annotated[bool, Option("--layers", help="A row for each layer G (x) A, not each factor.")]
-ChannelAxis = Annotated[
-    int | None, Option(metavar="AXIS", help="The axis of the features: 1, or -1 for channels last.")
-]
 Jobs = Annotated[
     int | None,
     Option("--jobs", "-j", metavar="N", help="Cores to use. [default: those allowed]"),
@@ -98,37 +94,6 @@ def _output(
     return Output(output, force, dtype and str(dtype))
 
 
-def _layer(
-    kernel: Annotated[str | None, Option(metavar="K", help="Kernel size: 3, or 3x2.")] = None,
-    stride: Annotated[str, Option(metavar="S", help="Stride: 2, or 2x1.")] = "1",
-    padding: Annotated[str, Option(metavar="P", help="On each side: 1, 1x0, same or valid.")] = "0",
-    dilation: Annotated[str, Option(metavar="D", help="Dilation: 2, or 2x1.")] = "1",
-    spatial_dims: Annotated[
-        int | None, Option(metavar="1|2|3", help="[default: 2, unless the shapes rule that out]")
-    ] = None,
-    padding_mode: Annotated[PaddingMode, Option(help="What pads the input.")] = PaddingMode.ZEROS,
-    transposed: Annotated[bool, Option("--transposed", help="A transposed convolution.")] = False,
-    output_padding: Annotated[str, Option(metavar="P", help="With --transposed.")] = "0",
-    bias: Annotated[bool, Option("--bias", help="Append a column of ones to the input.")] = False,
-    channel_axis: ChannelAxis = None,
-    mask: Annotated[
-        str | None, Option(metavar="SOURCE", help="[N, T], with 1 for a real position.")
-    ] = None,
-    raw: Raw = False,
-) -> "LayerOptions":
-    from kfac_cli.commands.reference.samples import LayerOptions
-    from kfac_cli.samples.geometry import Convolution
-
-    convolution = Convolution(
-        kernel, stride, padding, dilation, spatial_dims, padding_mode, transposed, output_padding
-    )
-    return LayerOptions(convolution, bias, channel_axis, mask, raw)
-
-
-def _modules(select: Select = None, exclude: Exclude = None) -> "Selection":
-    return _selection(select, exclude)
-
-
 def _workers(
     jobs: Jobs = None,
     scheduler: Annotated[
@@ -147,8 +112,6 @@ def _cores(jobs: Jobs = None) -> "Workers":
 
 Dampings = Annotated[Damped, Group(Damped)]
 Selecting = Annotated["Selection", Group(_selection)]
-Modules = Annotated["Selection", Group(_modules)]
 Writing = Annotated["Output", Group(_output)]
-LayerShape = Annotated["LayerOptions", Group(_layer)]
 Cluster = Annotated["Workers", Group(_workers)]
 Cores = Annotated["Workers", Group(_cores)]

@@ -1,23 +1,22 @@
 """The commands that stream over samples."""
 
+from functools import partial
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
-from kfac_cli.choices import Approximation, GroupLayout, Normalize
-from kfac_cli.cli.options import (
-    ChannelAxis,
-    Cluster,
-    Cores,
-    LayerShape,
-    Modules,
-    Raw,
-    Writing,
-)
 from kfac_cli.cli.view import show
-from kfac_cli.errors import InvalidParameterError
+from kfac_cli.commands.reference.options import (
+    BnStatsOptions,
+    ConvStatOptions,
+    FactorsOptions,
+    FisherOptions,
+    GroupedOptions,
+)
 from kfac_cli.options.groups import Viewing
+from kfac_cli.runtime.context import COMMAND_LINE
 
+Patches = Annotated[str, Argument(metavar="PATCHES", help="Patches, or activations.")]
 Input = Annotated[str, Argument(metavar="INPUT", help="The layer's inputs, or a quoted glob.")]
 Grads = Annotated[str, Argument(metavar="GRADS", help="The gradients of the layer's outputs.")]
 Recorded = Annotated[
@@ -26,17 +25,9 @@ Recorded = Annotated[
 OptionalGrads = Annotated[
     str | None, Argument(metavar="[GRADS]", help="After INPUT: the gradients of its outputs.")
 ]
-Groups = Annotated[int, Option(metavar="N", help="The number of groups of contiguous channels.")]
 
 
-def conv_stat(
-    patches: Annotated[str, Argument(metavar="PATCHES", help="Patches, or activations.")],
-    grads: Grads,
-    layer: LayerShape,
-    output: Writing,
-    view: Viewing,
-    workers: Cluster,
-) -> int:
+def conv_stat(patches: Patches, grads: Grads, options: ConvStatOptions, view: Viewing) -> int:
     """The mean product of a layer's gradients and patches.
 
     \b
@@ -47,25 +38,11 @@ def conv_stat(
     """
     from kfac_cli.commands.reference import statistic
 
-    return show(
-        view,
-        statistic.CONV_COLUMNS,
-        lambda: statistic.conv_stat(patches, grads, layer, output, workers),
-        output.output,
-    )
+    run = partial(statistic.conv_stat, patches, grads, options, COMMAND_LINE)
+    return show(view, statistic.CONV_COLUMNS, run, options.output)
 
 
-def grouped(
-    *,
-    input: Input,
-    grads: Grads,
-    groups: Groups,
-    layout: Annotated[GroupLayout, Option(help="The shape of the result.")] = GroupLayout.DENSE,
-    layer: LayerShape,
-    output: Writing,
-    view: Viewing,
-    workers: Cluster,
-) -> int:
+def grouped(input: Input, grads: Grads, options: GroupedOptions, view: Viewing) -> int:
     """conv-stat for each group of a grouped convolution.
 
     \b
@@ -76,24 +53,11 @@ def grouped(
     """
     from kfac_cli.commands.reference import statistic
 
-    return show(
-        view,
-        statistic.GROUPED_COLUMNS,
-        lambda: statistic.grouped(input, grads, groups, layout, layer, output, workers),
-        output.output,
-    )
+    run = partial(statistic.grouped, input, grads, options, COMMAND_LINE)
+    return show(view, statistic.GROUPED_COLUMNS, run, options.output)
 
 
-def bn_stats(
-    *,
-    input: Input,
-    eps: Annotated[float, Option(metavar="E", help="Added to the variance.")] = 0.0,
-    channel_axis: ChannelAxis = None,
-    raw: Raw = False,
-    output: Writing,
-    view: Viewing,
-    workers: Cores,
-) -> int:
+def bn_stats(input: Input, options: BnStatsOptions, view: Viewing) -> int:
     """Each channel's mean and variance, as batch norm takes them.
 
     \b
@@ -104,34 +68,12 @@ def bn_stats(
     """
     from kfac_cli.commands.reference import bn_stats as command
 
-    return show(
-        view,
-        command.COLUMNS,
-        lambda: command.bn_stats(input, eps, channel_axis, raw, output, workers),
-        output.output,
-    )
+    run = partial(command.bn_stats, input, options, COMMAND_LINE)
+    return show(view, command.COLUMNS, run, options.output)
 
 
 def factors(
-    *,
-    input: Recorded,
-    grads: OptionalGrads = None,
-    groups: Groups = 1,
-    normalize: Annotated[Normalize, Option(help="What to divide by.")] = Normalize.SAMPLES,
-    grad_scale: Annotated[
-        float, Option(metavar="S", help="Multiply the gradients first: N for a mean loss.")
-    ] = 1.0,
-    approximation: Annotated[
-        Approximation, Option(help="What a sample is: a position, or a whole example.")
-    ] = Approximation.EXPAND,
-    ekfac: Annotated[
-        bool, Option("--ekfac", help="Also QA, QG and the corrected eigenvalues.")
-    ] = False,
-    layer: LayerShape,
-    modules: Modules,
-    output: Writing,
-    view: Viewing,
-    workers: Cluster,
+    input: Recorded, grads: OptionalGrads = None, *, options: FactorsOptions, view: Viewing
 ) -> int:
     """The Kronecker factors A and G of a layer, or of a whole recording.
 
@@ -144,32 +86,13 @@ def factors(
              kfac factors step.h5 --normalize examples -o reference.h5
     """
     from kfac_cli.commands.reference import factors as command
-    from kfac_cli.samples.factors import Method
 
-    method = Method(normalize, grad_scale, approximation, ekfac)
-    layer = layer._replace(groups=groups)
-    _require_recording(grads, modules)
-    return show(
-        view,
-        command.COLUMNS,
-        lambda: (
-            command.recorded_factors(input, method, layer, modules, output, workers)
-            if grads is None
-            else command.factors(input, grads, method, layer, output, workers)
-        ),
-        output.output,
-    )
+    run = partial(command.factors, input, grads, options, COMMAND_LINE)
+    return show(view, command.COLUMNS, run, options.output)
 
 
 def fisher(
-    *,
-    input: Recorded,
-    grads: OptionalGrads = None,
-    groups: Groups = 1,
-    layer: LayerShape,
-    modules: Modules,
-    view: Viewing,
-    workers: Cores,
+    input: Recorded, grads: OptionalGrads = None, *, options: FisherOptions, view: Viewing
 ) -> int:
     """How far K-FAC and its kin are from a layer's empirical Fisher.
 
@@ -181,19 +104,5 @@ def fisher(
     """
     from kfac_cli.commands.reference import fisher as command
 
-    layer = layer._replace(groups=groups)
-    _require_recording(grads, modules)
-    return show(
-        view,
-        command.COLUMNS,
-        lambda: (
-            command.recorded_fisher(input, layer, modules, workers)
-            if grads is None
-            else command.fisher(input, grads, layer, workers)
-        ),
-    )
-
-
-def _require_recording(grads: str | None, modules: Modules) -> None:
-    if grads is not None and (modules.select or modules.exclude):
-        raise InvalidParameterError("--select and --exclude choose among a recording's modules.")
+    run = partial(command.fisher, input, grads, options, COMMAND_LINE)
+    return show(view, command.COLUMNS, run)

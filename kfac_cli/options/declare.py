@@ -12,7 +12,7 @@ key `max-condition`. A command's options are a class that inherits from the grou
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field, fields
 from enum import Enum, StrEnum, auto
 from types import UnionType
 from typing import Any, NamedTuple, SupportsFloat, Union, get_args, get_origin
@@ -22,6 +22,8 @@ from kfac_cli.errors import InvalidParameterError, require_range
 from kfac_cli.spelling import option
 
 FilePath = str | os.PathLike[str]
+# In place of a default, for an option that must be given.
+REQUIRED = MISSING
 
 
 class InConfig(Enum):

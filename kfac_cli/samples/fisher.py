@@ -15,7 +15,7 @@ from kfac_cli.numerics.precision import narrow
 from kfac_cli.samples.embedding import EmbeddingSamples, read_uses, sum_by_index
 from kfac_cli.samples.examples import Basis
 from kfac_cli.samples.factors import Eigenpairs, decompose
-from kfac_cli.samples.fisher_norm import squared_fisher_norm
+from kfac_cli.samples.fisher_norm import Tracker, squared_fisher_norm
 from kfac_cli.samples.statistics import COPIES, LayerSamples, Runner
 
 
@@ -47,7 +47,7 @@ class Fit(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def fisher_errors(layer: LayerSamples, run: Runner) -> Errors | None:
+def fisher_errors(layer: LayerSamples, run: Runner, track: Tracker) -> Errors | None:
     """Return the error of each approximation, or None if every example's gradient is zero."""
     # Planning comes first, so that a layer past a limit is refused before the slow work.
     expand_tasks = layer.factor_tasks()
@@ -58,7 +58,7 @@ def fisher_errors(layer: LayerSamples, run: Runner) -> Errors | None:
     if isinstance(layer, EmbeddingSamples):
         squared_norm, reduce = _embedding_norm_and_reduce(layer)
     else:
-        squared_norm = squared_fisher_norm(layer)
+        squared_norm = squared_fisher_norm(layer, track)
     narrow(np.array(squared_norm), "float64", "the Fisher's norm")  # raises if it overflowed
     if squared_norm == 0:
         return None

@@ -5,13 +5,12 @@ and all the later ones are read past them. That is repeated until every block ha
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from kfac_cli.model.arrays import Floats
-from kfac_cli.runtime.progress import track
 from kfac_cli.samples.examples import Examples
 from kfac_cli.samples.statistics import LayerSamples
 
@@ -26,6 +25,8 @@ ROWS = 1024
 # A block's examples as arrays [groups, n, t, d], whose outer products summed over t give D[n].
 # They are either a and g, or the flattened D[n] alone with t = 1.
 Operands = tuple[Floats, ...]
+# Passes items through, and may show how many of a total have gone by, under a label.
+Tracker = Callable[[Iterable[float], int, str], Iterator[float]]
 
 
 class ExampleBlock(NamedTuple):
@@ -58,7 +59,7 @@ class Plan(NamedTuple):
         return [self.blocks[start:] for start in range(0, len(self.blocks), self.blocks_held)]
 
 
-def squared_fisher_norm(layer: LayerSamples) -> float:
+def squared_fisher_norm(layer: LayerSamples, track: Tracker) -> float:
     """Return |F|^2 in Frobenius norm. The time grows with the square of the number of examples."""
     plan = _plan(layer)
     reads = sum(len(sweep) for sweep in plan.sweeps)

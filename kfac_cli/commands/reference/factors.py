@@ -2,25 +2,28 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from kfac_cli.choices import Normalize
-from kfac_cli.commands.reference.recordings import open_recording
-from kfac_cli.commands.reference.samples import LayerOptions, on_padding, on_rows, open_layer
-from kfac_cli.model.arrays import Array
-from kfac_cli.model.recording import Module
+from kfac_cli.commands.reference.caveats import masked_gradient, rows_as_examples, warning_for
+from kfac_cli.commands.reference.layer import open_layer, require_no_globs
+from kfac_cli.commands.reference.modules import open_recording
+from kfac_cli.commands.reference.options import FactorsOptions
+from kfac_cli.commands.reference.recording import RecordedLayer, Recording
+from kfac_cli.model.arrays import Array, Floats
 from kfac_cli.numerics.precision import narrow
 from kfac_cli.output.writer import Output, Writer, small_values
 from kfac_cli.report.content import Column, Row
-from kfac_cli.report.remarks import Message
+from kfac_cli.report.remarks import Remark
 from kfac_cli.report.result import Result
+from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.samples.embedding import EmbeddingSamples
 from kfac_cli.samples.factors import CORRECTED, Method, require_grad_scale
 from kfac_cli.samples.statistics import LayerSamples
 from kfac_cli.sources.opening import Sources
-from kfac_cli.sources.selection import Selection
 from kfac_cli.spelling import option
-from kfac_cli.text import count, join, some
+from kfac_cli.text import count, join
 
 COLUMNS = (
     Column("name", "name"),
@@ -35,7 +38,7 @@ COLUMNS = (
     Column("layer"),
     Column("gradient_error"),
 )
-COUNTS = "samples", "examples", "locations"
+# Which gradient the factors are the right preconditioner for.
 PAIRING = {
     Normalize.SAMPLES: (
         "These pair with conv-stat's result. Autograd's gradient of the mean loss is T times "
@@ -47,116 +50,186 @@ PAIRING = {
     ),
     Normalize.NONE: "These are plain sums, as kronfluence stores them. Divide them before use.",
 }
+# The divisors of A and G in words, for a recording, where each module has numbers of its own.
+DIVISOR_NAMES = {
+    Normalize.SAMPLES: ("samples", "samples"),
+    Normalize.EXAMPLES: ("samples", "examples"),
+    Normalize.NONE: ("1", "1"),
+}
 
 
-def factors(
-    inputs: str, grads: str, method: Method, options: LayerOptions, output: Output, workers: Workers
-) -> Result:
-    """Of two arrays."""
-    require_grad_scale(method.grad_scale)
-    with Sources(options.raw) as opened:
-        layer, snapshots, arrays, given, described = open_layer(opened, inputs, grads, options)
+class LayerFactors(NamedTuple):
+    """What was worked out for one layer."""
+
+    arrays: dict[str, Array]  # by name, in the type that they are saved in
+    rows: list[Row]  # one for each array
+    counts: Row  # samples, examples and locations
+
+
+def factors(source: str, grads: str | None, options: FactorsOptions, runtime: Runtime) -> Result:
+    """Return a row for each factor, A [in, in] and G [out, out], and save them if asked to.
+
+    `source` is a recording if `grads` is None, and else the inputs of one layer.
+    """
+    require_grad_scale(options.grad_scale)
+    method = Method(options.normalize, options.grad_scale, options.approximation, options.ekfac)
+    output = Output(options.output, options.force, options.dtype)
+    workers = Workers(options.jobs, options.scheduler, runtime)
+    if grads is None:
+        with Sources(raw=True) as sources:
+            recording = open_recording(sources, source, options, method.tasks)
+            return _of_recording(source, recording, method, output, workers)
+
+    require_no_globs(options.select, options.exclude)
+    with Sources(options.raw) as sources:
+        opened = open_layer(sources, source, grads, options, options.groups)
+        layer = opened.samples
         divisors = layer.divisors(method.normalize, method.reduce)
-        writer = Writer(output, method.names(layer), snapshots, from_samples=True)
-        saved, rows = _results(layer, method, output.result_type(arrays), workers)
-        remarks = on_padding(layer, workers) + on_rows(layer) * (method.reduce or method.ekfac)
-    counts = {key: rows[0][key] for key in COUNTS}
-    heading = [
-        *_formulas(method, *divisors),
-        *described,
-        f"N * T = {layer.samples} samples (2-D input does not tell N from T)"
-        if layer.examples is None
-        else f"N = {layer.examples} examples, T = {counts['locations']:g} locations each",
-    ]
-    parameters = {"groups": options.groups} | _parameters(method) | given | counts
-    closing = [PAIRING[method.normalize]] * (not method.reduce)
-    return writer.save(
-        Result("factors", COLUMNS, parameters, rows, remarks, heading, closing), saved
-    )
+        writer = Writer(output, method.names(layer), opened.snapshots, from_samples=True)
+        computed = _layer_factors(layer, method, output.result_type(opened.arrays), workers)
+        remarks = masked_gradient(layer, workers.total)
+    if method.by_example:
+        remarks += rows_as_examples(layer)
+    parameters = {
+        "groups": options.groups,
+        **_method_parameters(method),
+        **opened.parameters,
+        **computed.counts,
+    }
+    heading = [*_formulas(method, *divisors), *opened.heading, _describe_samples(layer)]
+    closing = [] if method.reduce else [PAIRING[method.normalize]]
+    result = Result("factors", COLUMNS, parameters, computed.rows, remarks, heading, closing)
+    return writer.save(result, computed.arrays)
 
 
-def recorded_factors(
-    text: str,
-    method: Method,
-    options: LayerOptions,
-    selection: Selection,
-    output: Output,
-    workers: Workers,
+def _of_recording(
+    address: str, recording: Recording, method: Method, output: Output, workers: Workers
 ) -> Result:
-    """Of each module of a recording. Only one module's factors are held at a time."""
-    require_grad_scale(method.grad_scale)
-    rows, shown = list[Row](), dict[str, list[list[float]]]()
-    with Sources(raw=True) as opened:
-        recording = open_recording(opened, text, options, selection, method.tasks)
+    """Work out and save each module's factors, holding one module's at a time."""
+    names = []
+    for module, layer in recording.layers.items():
+        names += [_saved_name(recording, module, name) for name in method.names(layer.samples)]
+    # With no module to work on, the error to give is the recording's and not the destination's.
+    writer = Writer(output if names else Output(), names, [recording.snapshot], from_samples=True)
+    rows: list[Row] = []
+    shown: dict[str, list[list[float]]] = {}
 
-        def place(module: str, name: str) -> str:
-            return join(module.removeprefix(recording.group).lstrip("/"), name)
+    def compute(layer: RecordedLayer) -> LayerFactors:
+        dtype = output.result_type(layer.module.floats)
+        return _layer_factors(layer.samples, method, dtype, workers)
 
-        names = [
-            place(m, x) for m, (_, layer) in recording.layers.items() for x in method.names(layer)
-        ]
-        writer = Writer(
-            output if names else Output(), names, [recording.snapshot], from_samples=True
-        )
+    def arrays_to_save() -> Iterator[tuple[str, Array]]:
+        """Yield each array as the writer asks for it, and add its row to `rows`."""
+        for module, computed in recording.each(compute, workers):
+            of_module = {"layer": module or None, "gradient_error": recording.audits[module].error}
+            for row in computed.rows:
+                name = _saved_name(recording, module, row["name"])
+                values = computed.arrays[row["name"]]
+                rows.append(row | of_module | {"name": name})
+                writer.attributes[writer.place(name)] = dict(computed.counts)
+                if len(recording.layers) == 1:
+                    shown.update(small_values({name: values}))
+                yield name, values
 
-        def work(module: Module, layer: LayerSamples) -> tuple[dict[str, Array], list[Row]]:
-            return _results(layer, method, output.result_type(module.floats), workers)
-
-        def items() -> Iterator[tuple[str, Array]]:
-            for name, (saved, found), error in recording.each(work, workers):
-                for row in found:
-                    at = place(name, row["name"])
-                    rows.append(row | {"name": at, "layer": name or None, "gradient_error": error})
-                    writer.attributes[writer.place(at)] = {key: row[key] for key in COUNTS}
-                saved = {place(name, key): values for key, values in saved.items()}
-                shown.update(small_values(saved) if len(recording.layers) == 1 else {})
-                yield from saved.items()
-
-        over = {Normalize.SAMPLES: ("samples",) * 2, Normalize.NONE: ("1", "1")}
-        heading = _formulas(method, *over.get(method.normalize, ("samples", "examples")))
-        heading.append(f"{text}: {count(len(recording.layers), 'module')}")
-        start = Result("factors", COLUMNS, _parameters(method), heading=heading)
-        result = writer.stream(start, items())
-    lookups = [name for name, (_, x) in recording.layers.items() if isinstance(x, EmbeddingSamples)]
-    partly = f"{some(lookups, 3)}: under reduce an Embedding's A is dense. This is its diagonal."
-    remarks = recording.remarks + [Message("warning", partly)] * bool(lookups and method.reduce)
+    heading = _formulas(method, *DIVISOR_NAMES[method.normalize])
+    heading.append(f"{address}: {count(len(recording.layers), 'module')}")
+    header = Result("factors", COLUMNS, _method_parameters(method), heading=heading)
+    written = writer.stream(header, arrays_to_save())
     return replace(
-        result,
+        written,
         rows=rows,
         values=shown,
-        remarks=[*remarks, *result.remarks],
-        closing=recording.closing,
-        gate_failed=bool(recording.unsound),
+        remarks=[*recording.remarks(), *_dense_embeddings(recording, method), *written.remarks],
+        closing=recording.closing(),
+        gate_failed=bool(recording.failed()),
     )
 
 
-def _results(
+def _saved_name(recording: Recording, module: str, name: str) -> str:
+    """Return `<module>/<name>`, less the group that the recording's address names."""
+    return join(module.removeprefix(recording.group).lstrip("/"), name)
+
+
+def _dense_embeddings(recording: Recording, method: Method) -> list[Remark]:
+    """Return a warning for the Embeddings whose A_diagonal is only a part of their A."""
+    if not method.reduce:
+        return []
+    layers = recording.layers
+    embeddings = [name for name in layers if isinstance(layers[name].samples, EmbeddingSamples)]
+    return warning_for(embeddings, "under reduce an Embedding's A is dense. This is its diagonal.")
+
+
+def _layer_factors(
     layer: LayerSamples, method: Method, dtype: str, workers: Workers
-) -> tuple[dict[str, Array], list[Row]]:
-    examples = layer.examples_or_rows if method.reduce or method.ekfac else layer.examples
-    locations = None if examples is None else layer.samples / examples
-    if locations is not None and locations.is_integer():
-        locations = int(locations)
-    counts = {"samples": examples if method.reduce else layer.samples, "examples": examples}
-    divisors = iter(layer.divisors(method.normalize, method.reduce))
-    saved, rows = {}, list[Row]()
+) -> LayerFactors:
+    """Work out one layer's arrays as `dtype`, with a row for each."""
+    counts = _counts(layer, method)
+    divisors = layer.divisors(method.normalize, method.reduce)
+    # EK-FAC's arrays are no sums, so they have no divisor, and their trace means nothing.
+    divisor_of = {"A": divisors.a, "A_diagonal": divisors.a, "G": divisors.g}
+    arrays = {}
+    rows = []
     for name, values in method.results(layer, workers.total).items():
-        saved[name], divisor = narrow(values, dtype, name), next(divisors, None)
-        along = values if values.ndim == 1 else values.diagonal(axis1=-2, axis2=-1)
-        row = {"name": name, "size": values.shape[-1], "shape": values.shape, "dtype": dtype}
-        row |= {"locations": locations, "divisor": divisor, "trace": divisor and float(along.sum())}
-        rows.append(row | counts | {"layer": None, "gradient_error": None})
-    return saved, rows
+        arrays[name] = narrow(values, dtype, name)
+        row: Row = {
+            "name": name,
+            "size": values.shape[-1],
+            "shape": values.shape,
+            "dtype": dtype,
+            "divisor": divisor_of.get(name),
+            "trace": _trace(values) if name in divisor_of else None,
+            "layer": None,
+            "gradient_error": None,
+        }
+        rows.append(row | counts)
+    return LayerFactors(arrays, rows, counts)
 
 
-def _formulas(method: Method, over_a: object, over_g: object) -> list[str]:
-    scaled = "" if method.grad_scale == 1 else f", with g = {method.grad_scale:g} * grads"
-    lines = [f"A = sum(a a^T) / {over_a}, G = sum(g g^T) / {over_g}{scaled}"]
-    lines += ["reduce: a is an example's mean input, and g its summed gradient"] * method.reduce
-    return lines + [f"{CORRECTED} = mean_n (QG^T D[n] QA)^2"] * method.ekfac
+def _counts(layer: LayerSamples, method: Method) -> Row:
+    """Return the samples that were summed, N, and the mean T. The last two may be None."""
+    examples = layer.examples_or_rows if method.by_example else layer.examples
+    locations: float | None
+    if examples is None:
+        locations = None
+    elif layer.samples % examples == 0:
+        locations = layer.samples // examples
+    else:
+        locations = layer.samples / examples
+    samples = examples if method.reduce else layer.samples
+    return {"samples": samples, "examples": examples, "locations": locations}
 
 
-def _parameters(method: Method) -> Row:
-    """Those that are newer than 0.1 are there only if they are in use."""
-    given, plain = method._asdict(), Method()._asdict()
-    return {k: v for k, v in given.items() if k in ("normalize", "grad_scale") or v != plain[k]}
+def _trace(factor: Floats) -> float:
+    """Return the trace of a diagonal [d] or a matrix [d, d], or the sum of a stack's traces."""
+    diagonal = factor if factor.ndim == 1 else factor.diagonal(axis1=-2, axis2=-1)
+    return float(diagonal.sum())
+
+
+def _describe_samples(layer: LayerSamples) -> str:
+    """Return the heading's line on N and T."""
+    if layer.examples is None:
+        return f"N * T = {layer.samples} samples (2-D input does not tell N from T)"
+    return f"N = {layer.examples} examples, T = {layer.samples / layer.examples:g} locations each"
+
+
+def _formulas(method: Method, a_divisor: int | str, g_divisor: int | str) -> list[str]:
+    """Return the heading's lines on how the arrays were made."""
+    formula = f"A = sum(a a^T) / {a_divisor}, G = sum(g g^T) / {g_divisor}"
+    if method.grad_scale != 1:
+        formula += f", with g = {method.grad_scale:g} * grads"
+    lines = [formula]
+    if method.reduce:
+        lines.append("reduce: a is an example's mean input, and g its summed gradient")
+    if method.ekfac:
+        lines.append(f"{CORRECTED} = mean_n (QG^T D[n] QA)^2")
+    return lines
+
+
+def _method_parameters(method: Method) -> Row:
+    """Return the method for the report. Reduce and EK-FAC are there only if they are in use."""
+    parameters: Row = {"normalize": method.normalize, "grad_scale": method.grad_scale}
+    if method.reduce:
+        parameters["approximation"] = method.approximation
+    if method.ekfac:
+        parameters["ekfac"] = True
+    return parameters

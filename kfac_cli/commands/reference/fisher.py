@@ -3,17 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from kfac_cli.commands.reference.recordings import open_recording
-from kfac_cli.commands.reference.samples import LayerOptions, on_padding, on_rows, open_layer
+from kfac_cli.commands.reference.caveats import masked_gradient, rows_as_examples, warning_for
+from kfac_cli.commands.reference.layer import open_layer, require_no_globs
+from kfac_cli.commands.reference.modules import open_recording
+from kfac_cli.commands.reference.options import FisherOptions
 from kfac_cli.report.content import Column, Row
-from kfac_cli.report.remarks import Message, Remark
+from kfac_cli.report.remarks import Remark
 from kfac_cli.report.result import Result
+from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.samples.fisher import Errors, fisher_errors
 from kfac_cli.samples.statistics import LayerSamples
 from kfac_cli.sources.opening import Sources
-from kfac_cli.sources.selection import Selection
-from kfac_cli.text import count, some
+from kfac_cli.text import count
 
 COLUMNS = (
     Column("name", "name"),
@@ -24,68 +26,98 @@ COLUMNS = (
     Column("gradient_error"),
 )
 FORMULA = "error = |approximation - F| / |F|, for the empirical Fisher F, in Frobenius norm"
-# An error is the root of a difference, so it has half of float64's digits.
+# Errors this close are equal. Each is the root of a difference, so it has half of float64's digits.
 TIE = 1e-7
+# What a row calls a layer that has no name.
+UNNAMED = "layer"
 
 
-def fisher(inputs: str, grads: str, options: LayerOptions, workers: Workers) -> Result:
-    """Of two arrays."""
-    with Sources(options.raw) as opened:
-        layer, _, _, given, heading = open_layer(opened, inputs, grads, options)
-        rows = [_row("layer", layer, workers) | {"gradient_error": None}]
-        remarks = on_padding(layer, workers) + on_rows(layer) + _caveats(rows)
-    parameters = {"groups": options.groups} | given
-    return Result("fisher", COLUMNS, parameters, rows, remarks, [FORMULA, *heading])
+def fisher(source: str, grads: str | None, options: FisherOptions, runtime: Runtime) -> Result:
+    """Return a row for each layer, with each approximation's distance from its Fisher.
+
+    `source` is a recording if `grads` is None, and else the inputs of one layer.
+    """
+    workers = Workers(options.jobs, runtime=runtime)
+    if grads is None:
+        return _of_recording(source, options, workers)
+    return _of_arrays(source, grads, options, workers)
 
 
-def recorded_fisher(
-    text: str, options: LayerOptions, selection: Selection, workers: Workers
-) -> Result:
-    """Of each module of a recording."""
-    with Sources(raw=True) as opened:
-        recording = open_recording(opened, text, options, selection, lambda x: x.factor_tasks())
-        done = recording.each(lambda x, layer: _row(x.name or "layer", layer, workers), workers)
-        rows = [row | {"gradient_error": error} for _, row, error in done]
-    wins = Counter(row["closest"] for row in rows if row["closest"]).most_common()
-    tally = ", ".join(f"{kind} in {count(n, 'module')}" for kind, n in wins)
+def _of_arrays(inputs: str, grads: str, options: FisherOptions, workers: Workers) -> Result:
+    """Return the result for one layer's two arrays."""
+    require_no_globs(options.select, options.exclude)
+    with Sources(options.raw) as sources:
+        opened = open_layer(sources, inputs, grads, options, options.groups)
+        layer = opened.samples
+        rows = [_row(UNNAMED, layer, workers)]
+        remarks = masked_gradient(layer, workers.total) + rows_as_examples(layer) + _caveats(rows)
+    parameters = {"groups": options.groups, **opened.parameters}
+    return Result("fisher", COLUMNS, parameters, rows, remarks, [FORMULA, *opened.heading])
+
+
+def _of_recording(address: str, options: FisherOptions, workers: Workers) -> Result:
+    """Return the result for each chosen module of a recording."""
+    rows = []
+    with Sources(raw=True) as sources:
+        recording = open_recording(sources, address, options, lambda layer: layer.factor_tasks())
+        measured = recording.each(
+            lambda layer: _row(layer.module.name or UNNAMED, layer.samples, workers), workers
+        )
+        for name, row in measured:
+            rows.append(row | {"gradient_error": recording.audits[name].error})
     return Result(
         "fisher",
         COLUMNS,
-        {},
-        rows,
-        recording.remarks + _caveats(rows),
-        [FORMULA, f"{text}: {count(len(rows), 'module')}"],
-        [f"Closest: {tally}."] * bool(wins and rows[1:]) + recording.closing,
-        gate_failed=bool(recording.unsound),
+        rows=rows,
+        remarks=recording.remarks() + _caveats(rows),
+        heading=[FORMULA, f"{address}: {count(len(rows), 'module')}"],
+        closing=_tally(rows) + recording.closing(),
+        gate_failed=bool(recording.failed()),
     )
 
 
 def _row(name: str, layer: LayerSamples, workers: Workers) -> Row:
-    errors = fisher_errors(layer, workers.total)
-    found = errors._asdict() if errors else {}
-    closest = next((kind for kind in found if found[kind] <= min(found.values()) + TIE), None)
-    weights = layer.groups * layer.group_in * layer.group_out
+    """Measure a layer, and return its row. Its errors are None if all its gradients are zero."""
+    errors = fisher_errors(layer, workers.total, workers.track)
     row: Row = {
         "name": name,
         "examples": layer.examples_or_rows,
-        "weights": weights,
-        "closest": closest,
+        "weights": layer.weights,
+        "closest": _closest(errors) if errors else None,
+        "gradient_error": None,
     }
-    return row | {f"error_{kind}": found.get(kind) for kind in Errors._fields}
+    for kind in Errors._fields:
+        row[f"error_{kind}"] = getattr(errors, kind) if errors else None
+    return row
+
+
+def _closest(errors: Errors) -> str | None:
+    """Return the name of the approximation with the least error. A tie goes to the first."""
+    for kind, error in errors._asdict().items():
+        if error <= min(errors) + TIE:
+            return kind
+    return None
+
+
+def _tally(rows: Sequence[Row]) -> list[str]:
+    """Return a line on how often each approximation is the closest, if there are several rows."""
+    wins = Counter(row["closest"] for row in rows if row["closest"])
+    if len(rows) < 2 or not wins:
+        return []
+    phrases = [f"{kind} in {count(number, 'module')}" for kind, number in wins.most_common()]
+    return [f"Closest: {', '.join(phrases)}."]
 
 
 def _caveats(rows: Sequence[Row]) -> list[Remark]:
-    few = [row["name"] for row in rows if row["closest"] and row["examples"] < row["weights"]]
+    """Return warnings for the layers whose errors say little, or that have none."""
+    low_rank = [row["name"] for row in rows if row["closest"] and row["examples"] < row["weights"]]
     zero = [row["name"] for row in rows if not row["closest"]]
-    return [
-        Message("warning", f"{some(names, 3)}: {text}")
-        for names, text in (
-            (
-                few,
-                "with fewer examples than weights F has low rank, which makes every error "
-                "large. Compare the errors with one another, or record more examples.",
-            ),
-            (zero, "every example's gradient is zero, so there is nothing to approximate."),
-        )
-        if names
-    ]
+    remarks = warning_for(
+        low_rank,
+        "with fewer examples than weights F has low rank, which makes every error large. "
+        "Compare the errors with one another, or record more examples.",
+    )
+    remarks += warning_for(
+        zero, "every example's gradient is zero, so there is nothing to approximate."
+    )
+    return remarks

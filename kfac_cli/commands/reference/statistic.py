@@ -3,21 +3,24 @@
 from dataclasses import replace
 
 from kfac_cli.choices import GroupLayout
-from kfac_cli.commands.reference.samples import LayerOptions, on_padding, open_layer
+from kfac_cli.commands.reference.caveats import masked_gradient
+from kfac_cli.commands.reference.layer import open_layer
+from kfac_cli.commands.reference.options import ConvStatOptions, GroupedOptions
 from kfac_cli.numerics.norms import frobenius
 from kfac_cli.numerics.precision import narrow
 from kfac_cli.output.writer import Output, Writer
 from kfac_cli.report.content import Column
 from kfac_cli.report.result import Result
+from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.samples.statistics import arrange
 from kfac_cli.sources.opening import Sources
 from kfac_cli.text import dims
 
-_SIZES = Column("in_features", "in features"), Column("out_features", "out features")
 CONV_COLUMNS = (
     Column("samples", "samples"),
-    *_SIZES,
+    Column("in_features", "in features"),
+    Column("out_features", "out features"),
     Column("in_channels", "in channels"),
     Column("bias", "bias column"),
     Column("frobenius", "Frobenius norm"),
@@ -25,52 +28,45 @@ CONV_COLUMNS = (
 GROUPED_COLUMNS = (
     Column("samples", "samples"),
     Column("groups", "groups"),
-    *_SIZES,
+    Column("in_features", "in features"),
+    Column("out_features", "out features"),
     Column("frobenius", "Frobenius norm"),
 )
 
 
-def conv_stat(
-    patches: str, grads: str, options: LayerOptions, output: Output, workers: Workers
-) -> Result:
-    start = Result("conv-stat", CONV_COLUMNS, heading=["grads^T @ patches / samples"])
-    return _statistic(start, patches, grads, 1, GroupLayout.DENSE, options, output, workers)
+def conv_stat(patches: str, grads: str, options: ConvStatOptions, runtime: Runtime) -> Result:
+    """Return a row that describes mean(g a^T) [out, in], and save that matrix if asked to."""
+    header = Result("conv-stat", CONV_COLUMNS, heading=["grads^T @ patches / samples"])
+    return _statistic(header, patches, grads, options, runtime)
 
 
-def grouped(
-    inputs: str,
-    grads: str,
-    groups: int,
-    layout: GroupLayout,
-    options: LayerOptions,
-    output: Output,
-    workers: Workers,
-) -> Result:
-    heading = [f"grads^T @ input / samples for each group, in the {layout} layout"]
-    start = Result(
-        "grouped", GROUPED_COLUMNS, {"groups": groups, "layout": layout}, heading=heading
-    )
-    return _statistic(start, inputs, grads, groups, layout, options, output, workers)
+def grouped(inputs: str, grads: str, options: GroupedOptions, runtime: Runtime) -> Result:
+    """Do as `conv_stat` does for each group, and join the matrices as `options.layout` says."""
+    parameters = {"groups": options.groups, "layout": options.layout}
+    heading = [f"grads^T @ input / samples for each group, in the {options.layout} layout"]
+    header = Result("grouped", GROUPED_COLUMNS, parameters, heading=heading)
+    return _statistic(header, inputs, grads, options, runtime, options.groups, options.layout)
 
 
 def _statistic(
-    start: Result,
+    header: Result,
     inputs: str,
     grads: str,
-    groups: int,
-    layout: GroupLayout,
-    options: LayerOptions,
-    output: Output,
-    workers: Workers,
+    options: ConvStatOptions,
+    runtime: Runtime,
+    groups: int = 1,
+    layout: GroupLayout = GroupLayout.DENSE,
 ) -> Result:
-    with Sources(options.raw) as opened:
-        layer, snapshots, arrays, given, heading = open_layer(
-            opened, inputs, grads, options._replace(groups=groups)
-        )
-        writer = Writer(output, ["result"], snapshots)
+    """Work out and save the statistic. Return `header`, the command's empty result, filled in."""
+    output = Output(options.output, options.force, options.dtype)
+    workers = Workers(options.jobs, options.scheduler, runtime)
+    with Sources(options.raw) as sources:
+        opened = open_layer(sources, inputs, grads, options, groups)
+        layer = opened.samples
+        writer = Writer(output, ["result"], opened.snapshots)
         mean = workers.total(layer.cross_tasks()).terms[0] / layer.samples
-        remarks = on_padding(layer, workers)
-    values = narrow(arrange(mean, layout), output.result_type(arrays))
+        remarks = masked_gradient(layer, workers.total)
+    values = narrow(arrange(mean, layout), output.result_type(opened.arrays))
     row = {
         "samples": layer.samples,
         "groups": groups,
@@ -80,7 +76,7 @@ def _statistic(
         "bias": layer.has_bias,
         "frobenius": frobenius(mean),
     }
-    parameters = {**start.parameters, **given, "samples": layer.samples}
-    heading = [*start.heading, *heading, f"result: {dims(values.shape)} {values.dtype}"]
-    result = replace(start, parameters=parameters, rows=[row], remarks=remarks, heading=heading)
+    parameters = {**header.parameters, **opened.parameters, "samples": layer.samples}
+    heading = [*header.heading, *opened.heading, f"result: {dims(values.shape)} {values.dtype}"]
+    result = replace(header, parameters=parameters, rows=[row], remarks=remarks, heading=heading)
     return writer.save(result, {"result": values})

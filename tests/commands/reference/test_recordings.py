@@ -302,3 +302,40 @@ def test_a_recording_of_version_1_opens(kfac):
     assert {row["layer"] for row in done.rows} == {"embed", "conv", "fc"}
     assert all(row["gradient_error"] < 1e-6 for row in done.rows)
     assert [item["name"] for item in done.json["skipped"]] == ["norm"]
+
+
+def warnings_of(done):
+    return [line for line in done.err.splitlines() if line.startswith("warning")]
+
+
+@pytest.mark.parametrize("command", ["factors", "fisher"])
+def test_each_kind_of_warning_is_given_once_for_all_its_modules(kfac, command):
+    modules = {}
+    for number, scale in enumerate((2, 4, 8)):
+        module = linear(seed=number)
+        module |= {"weight_grad": scale * module["weight_grad"], "mask": np.tri(6, 4)}
+        modules[f"fc{number}"] = module | {"note": "its weight is computed."}
+    write("r.h5", modules)
+    note, mismatch, masked = warnings_of(kfac(f"{command} r.h5"))[:3]
+    assert note == "warning: for each of fc0, fc1, fc2: its weight is computed."
+    assert "fc0, fc1, fc2" in mismatch
+    assert "between 0.125 and 0.5 times" in mismatch
+    squares = [np.square(module["grad_output"]).sum(axis=-1) for module in modules.values()]
+    shares = [100 * square[np.tri(6, 4) == 0].sum() / square.sum() for square in squares]
+    assert f"between {min(shares):.3g}% and {max(shares):.3g}% of G's trace" in masked
+
+
+def test_a_tiny_masked_gradient_is_given_without_an_exponent(kfac):
+    module = linear()
+    module["grad_output"][np.tri(6, 4) == 0] *= 1e-6
+    del module["weight_grad"]
+    write("r.h5", {"fc": module | {"mask": np.tri(6, 4)}})
+    (warning,) = warnings_of(kfac("factors r.h5"))
+    assert "less than 0.01% of G's trace" in warning
+
+
+def test_a_weight_gradient_of_zero_is_a_mismatch(kfac):
+    write("r.h5", {"fc": linear() | {"weight_grad": np.zeros((2, 3))}})
+    done = kfac("factors r.h5")
+    assert done.code == 1
+    assert "differs from autograd's" in done.err
