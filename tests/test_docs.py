@@ -109,7 +109,7 @@ def test_the_example_layout_works(monkeypatch):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("page", ["walkthrough.md", "recording.md"])
 def test_the_recorder_s_examples_work(torch, kfac, page):
-    ((_, text),) = blocks(ROOT / "docs" / page, "python")
+    _, text = blocks(ROOT / "docs" / page, "python")[-1]
     names = {"kfac_cli": kfac_cli, "model": torch.nn.Linear(3, 2), "loss_fn": torch.nn.MSELoss()}
     for n, batch in (("", (4, 5)), ("2", (2, 3))):
         names |= {f"x{n}": torch.randn(*batch, 3), f"y{n}": torch.randn(*batch, 2)}

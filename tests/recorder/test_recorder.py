@@ -1,6 +1,7 @@
 """The recorder on tiny models, against gradients that autograd gives an example at a time."""
 
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import kfac_cli
-from tests.support import load_h5, relative, save_h5
+from tests.support import ROOT, load_h5, relative, save_h5
 
 
 @pytest.fixture
@@ -304,3 +305,12 @@ def test_pytorch_is_imported_only_for_the_recorder():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "fine\n"
     assert "kfac-cli[torch]" in done.stderr
+
+
+def test_the_worked_example_of_the_docs_gives_the_numbers_that_it_states(torch, kfac):
+    page = (ROOT / "docs" / "recording.md").read_text()
+    code = re.search(r"```python\n(.*?)```", page, re.S)[1]
+    stated = re.search(r"gives A = (\d+) and G = (\d+)", page).groups()
+    exec(code, {"torch": torch, "kfac_cli": kfac_cli})
+    rows = kfac("factors step.h5 --json").rows
+    assert [row["trace"] for row in rows] == [float(number) for number in stated]
