@@ -38,8 +38,13 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _keywords(**names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Makes a function's errors name its own arguments, where these are not the command's."""
+def _errors_name(**arguments_by_option: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Return a decorator that makes a function's errors name its own arguments.
+
+    Each keyword is a command's option, and its value the function's argument that stands for it.
+    """
+    # No function takes a `dtype`: its result is as wide as its inputs.
+    instead = {"dtype": "float64 inputs", **arguments_by_option}
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
@@ -47,7 +52,7 @@ def _keywords(**names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
             try:
                 return function(*arguments, **keywords)
             except KfacError as error:
-                error.args = (as_keywords(error.text, {"dtype": "float64 inputs", **names}),)
+                error.args = (as_keywords(error.text, instead),)
                 raise
 
         return call
@@ -55,7 +60,7 @@ def _keywords(**names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     return decorate
 
 
-@_keywords(kernel="kernel_size")
+@_errors_name(kernel="kernel_size")
 def conv_kfac_update(
     input_patches: ArrayLike,
     output_gradients: ArrayLike,
@@ -67,50 +72,54 @@ def conv_kfac_update(
     bias: bool = False,
     channel_axis: int | None = None,
 ) -> Array:
-    """gradients^T @ patches / samples, shaped [out, in]; zeros when there are no samples.
+    """Return gradients^T @ patches / samples [out, in], or zeros when there are no samples.
 
     The arrays are [samples, in] and [samples, out], or any other pair that `kfac conv-stat` takes.
     """
     convolution = Convolution(kernel_size, stride, padding, dilation)
-    arrays = _wrap(input_patches, "input_patches"), _wrap(output_gradients, "output_gradients")
+    arrays = _lazy(input_patches, "input_patches"), _lazy(output_gradients, "output_gradients")
     layer = statistics.LayerSamples([pair_up(*arrays, convolution, channel_axis)], 1, bias)
-    return _typed(_cross(layer)[0], *arrays)
+    (only_group,) = _cross_moment(layer)
+    return _narrowed(only_group, *arrays)
 
 
-@_keywords(groups="num_groups")
+@_errors_name(groups="num_groups")
 def grouped_conv_kfac(
     input: ArrayLike, gradients: ArrayLike, num_groups: int, layout: str = "dense"
 ) -> Array:
-    """gradients^T @ input / samples for each group of contiguous columns.
+    """Return gradients^T @ input / samples for each group of contiguous columns.
 
     `input` is [samples, in] and `gradients` [samples, out]. The `dense` layout is block-diagonal
     [out, in], and `weight` is [out, in / groups]. OptiRS returns the transpose of `dense`, which
     is `in-out` here. With no samples the result is zeros.
     """
     arrangement = choose(GroupLayout, "layout", layout)
-    arrays = _wrap(input, "input"), _wrap(gradients, "gradients")
+    arrays = _lazy(input, "input"), _lazy(gradients, "gradients")
     layer = statistics.LayerSamples([pair_up(*arrays, Convolution())], num_groups)
-    return _typed(statistics.arrange(_cross(layer), arrangement), *arrays)
+    return _narrowed(statistics.arrange(_cross_moment(layer), arrangement), *arrays)
 
 
-@_keywords()
+@_errors_name()
 def batchnorm_statistics(
     input: ArrayLike, eps: float = 0.0, *, channel_axis: int | None = None
 ) -> tuple[Array, Array]:
-    """Each channel's mean, and its biased variance plus `eps`, of `input` [samples, channels].
+    """Return each channel's mean, and its biased variance plus `eps`, both [channels].
 
-    With no samples the mean is 0 and the variance 1.
+    `input` is [samples, channels]. With no samples the mean is 0 and the variance 1.
     """
     require_range("eps", eps, 0)
-    array = _wrap(input, "input")
+    array = _lazy(input, "input")
     samples = channel_samples(array, channel_axis)
     if not array.size:
-        return _typed(np.zeros(samples.features), array), _typed(np.ones(samples.features), array)
+        mean = np.zeros(samples.features)
+        variance = np.ones(samples.features)
+        return _narrowed(mean, array), _narrowed(variance, array)
     moments = run_here(moment_tasks([samples]))
-    return _typed(moments.mean, array), _typed(moments.squares / moments.count + eps, array)
+    variance = moments.squares / moments.count
+    return _narrowed(moments.mean, array), _narrowed(variance + eps, array)
 
 
-@_keywords()
+@_errors_name()
 def kronecker_factors(
     input: ArrayLike,
     gradients: ArrayLike,
@@ -132,11 +141,12 @@ def kronecker_factors(
     ekfac: bool = False,
     channel_axis: int | None = None,
 ) -> tuple[Array, ...]:
-    """A = sum(a a^T) [in, in] and G = sum(g g^T) [out, out], divided as `normalize` says.
+    """Return A = sum(a a^T) [in, in] and G = sum(g g^T) [out, out], divided as `normalize` says.
 
-    The keywords are the options of `kfac factors`. With `ekfac`, QA, QG and the corrected
-    eigenvalues [out, in] follow. With several groups, all are stacks. With no samples, the
-    factors are zeros.
+    `input` is a layer's input, such as [samples, in], and `gradients` the gradient of its output,
+    such as [samples, out]. The keywords are the options of `kfac factors`. With `ekfac`, QA, QG
+    and the corrected eigenvalues [out, in] follow. With several groups, all are stacks. With no
+    samples, the factors are zeros.
     """
     require_grad_scale(grad_scale)
     kind = choose(Approximation, "approximation", approximation)
@@ -144,20 +154,19 @@ def kronecker_factors(
     convolution = Convolution(
         kernel, stride, padding, dilation, spatial_dims, padding_mode, transposed, output_padding
     )
-    arrays = _wrap(input, "input"), _wrap(gradients, "gradients")
+    arrays = _lazy(input, "input"), _lazy(gradients, "gradients")
     batch = pair_up(*arrays, convolution, channel_axis)
-    batch = batch if mask is None else batch.masked(_wrap(mask, "mask"))
+    if mask is not None:
+        batch = batch.masked(_lazy(mask, "mask"))
     layer = statistics.LayerSamples([batch], groups, bias)
     if layer.samples:
-        return tuple(_typed(x, *arrays) for x in method.results(layer, run_here).values())
-    layer.divisors(method.normalize, method.reduce)
-    a, g = layer.group_in, layer.group_out
-    empty = np.zeros((a, a)), np.zeros((g, g)), np.eye(a), np.eye(g), np.zeros((g, a))
-    stacks = (np.stack([x] * groups) if groups > 1 else x for x in empty[: 5 if ekfac else 2])
-    return tuple(_typed(x, *arrays) for x in stacks)
+        results = list(method.results(layer, run_here).values())
+    else:
+        results = _factors_of_nothing(layer, method)
+    return tuple(_narrowed(result, *arrays) for result in results)
 
 
-@_keywords()
+@_errors_name()
 def precondition(
     gradient: ArrayLike,
     a: ArrayLike,
@@ -169,7 +178,7 @@ def precondition(
     precision: str | None = None,
     transpose: bool = False,
 ) -> Array:
-    """G^-1 @ gradient @ A^-1 under damping, in the shape of `gradient`.
+    """Return G^-1 @ gradient @ A^-1 under damping, in the shape of `gradient`.
 
     `gradient` is [out, in] or [out, c, kh, kw]; `a` and `g` are matrices, or stacks by group.
     A vector `a` is the diagonal of an Embedding's A.
@@ -177,108 +186,135 @@ def precondition(
     """
     mode = choose(DampingMode, "damping_mode", damping_mode)
     rounding = None if precision is None else choose(FloatType, "precision", precision)
-    amount = damping_from(damping or None, relative_damping)
-    arrays = _wrap(gradient, "gradient"), _wrap(a, "a"), _wrap(g, "g")
-    found = preconditioning.precondition(*arrays, amount or NO_DAMPING, mode, rounding, transpose)
-    return _typed(found.update, *arrays)
+    # The default of 0 is no second damping beside a relative one.
+    given = damping_from(damping or None, relative_damping) or NO_DAMPING
+    arrays = _lazy(gradient, "gradient"), _lazy(a, "a"), _lazy(g, "g")
+    result = preconditioning.precondition(*arrays, given, mode, rounding, transpose)
+    return _narrowed(result.update, *arrays)
 
 
-@_keywords()
+@_errors_name()
 def eigenvalue_regularization(matrix: ArrayLike, min_eigenvalue: float) -> Array:
-    """The symmetric part of `matrix` [n, n], with no eigenvalue below `min_eigenvalue`."""
-    bounds, array = Bounds(min_eigenvalue), _wrap(matrix, "matrix")
+    """Return the symmetric part of `matrix` [n, n], with no eigenvalue below `min_eigenvalue`."""
+    bounds = Bounds(min_eigenvalue)
+    array = _lazy(matrix, "matrix")
     require_bounds(bounds)
     require_shape(array, array.ndim == 2 and is_square(array.shape), "a square matrix")
     result = regularize(array, bounds, 0.0, result_type([array.dtype]))
-    assert result is not None
+    assert result is not None  # only `skip_weight` gives None
     if result.overshot is not None:
         reached = f"{result.overshot:.3g} to {result.after.low:.3g}"
         warnings.warn(f"the margin for rounding raised the floor from {reached}", stacklevel=2)
     return result.matrix
 
 
-@_keywords(min="min_val", max="max_val")
+@_errors_name(min="min_val", max="max_val")
 def clamp_eigenvalues(eigenvalues: ArrayLike, min_val: float, max_val: float) -> Array:
-    """The vector `eigenvalues` [n], held within [min_val, max_val]."""
-    array = _wrap(eigenvalues, "eigenvalues")
-    return _typed(algebra.clamp(array, min_val, max_val, result_type([array.dtype])), array)
+    """Return the vector `eigenvalues` [n], held within [min_val, max_val]."""
+    array = _lazy(eigenvalues, "eigenvalues")
+    return _narrowed(algebra.clamp(array, min_val, max_val, result_type([array.dtype])), array)
 
 
-@_keywords()
+@_errors_name()
 def condition_number_svd_approx(matrix: ArrayLike) -> float:
-    """The exact 2-norm condition number of `matrix` [m, n]: inf if singular, nan if not finite."""
-    array = _wrap(matrix, "matrix")
+    """Return the exact 2-norm condition number of `matrix` [m, n].
+
+    It is inf if the matrix is singular, and nan if it holds NaN or Inf.
+    """
+    array = _lazy(matrix, "matrix")
     require_shape(array, array.ndim == 2 and array.size > 0, "a matrix with entries")
     return measure(array).damped().condition
 
 
-@_keywords()
+@_errors_name()
 def matrices_approx_equal(a: ArrayLike, b: ArrayLike, tolerance: float) -> bool:
-    """Is every |a - b| at most `tolerance`? False for different shapes, NaN or Inf."""
+    """Return whether every |a - b| is at most `tolerance`. Unlike shapes, NaN or Inf give False."""
     require_range("tolerance", tolerance, 0)
-    return Comparison(Tolerance(tolerance, 0.0)).judge(_wrap(a, "a"), _wrap(b, "b")).passed
+    return Comparison(Tolerance(tolerance, 0.0)).judge(_lazy(a, "a"), _lazy(b, "b")).passed
 
 
-@_keywords()
+@_errors_name()
 def kronecker_product_approx(a: ArrayLike, b: ArrayLike) -> Array:
-    """The exact Kronecker product of `a` [m, n] and `b` [p, q], shaped [m p, n q]."""
-    arrays = _wrap(a, "a"), _wrap(b, "b")
-    return _typed(algebra.kron(*arrays), *arrays)
+    """Return the exact Kronecker product of `a` [m, n] and `b` [p, q], shaped [m p, n q]."""
+    arrays = _lazy(a, "a"), _lazy(b, "b")
+    return _narrowed(algebra.kron(*arrays), *arrays)
 
 
-@_keywords()
+@_errors_name()
 def exponential_moving_average(current_value: ArrayLike, new_value: ArrayLike, decay: float) -> Any:
-    """decay * current_value + (1 - decay) * new_value, for two scalars or two like arrays."""
-    arrays = _wrap(current_value, "current_value"), _wrap(new_value, "new_value")
+    """Return decay * current_value + (1 - decay) * new_value, of scalars or of like arrays."""
+    arrays = _lazy(current_value, "current_value"), _lazy(new_value, "new_value")
     average = algebra.moving_average(*arrays, decay)
-    return _typed(average, *arrays) if average.ndim else float(average)
+    return _narrowed(average, *arrays) if average.ndim else float(average)
 
 
-@_keywords()
+@_errors_name()
 def trace(matrix: ArrayLike) -> float:
-    """The sum of the main diagonal of `matrix` [m, n]."""
-    array = _wrap(matrix, "matrix")
+    """Return the sum of the main diagonal of `matrix` [m, n]."""
+    array = _lazy(matrix, "matrix")
     require_shape(array, array.ndim == 2, "a 2-D matrix")
     return float(np.trace(array.read(), dtype=np.float64))
 
 
-@_keywords()
+@_errors_name()
 def frobenius_norm(matrix: ArrayLike) -> float:
-    """The root of the sum of squares, without overflow on the way."""
-    return frobenius(_wrap(matrix, "matrix").read())
+    """Return the root of the sum of the squared entries, without overflow on the way."""
+    return frobenius(_lazy(matrix, "matrix").read())
 
 
-@_keywords()
+@_errors_name()
 def diag_matrix(diagonal: ArrayLike) -> Array:
-    """The [n, n] matrix with the vector `diagonal` [n] on its diagonal."""
-    array = _wrap(diagonal, "diagonal")
-    return _typed(algebra.diagonal(array), array)
+    """Return the [n, n] matrix with the vector `diagonal` [n] on its diagonal."""
+    array = _lazy(diagonal, "diagonal")
+    return _narrowed(algebra.diagonal(array), array)
 
 
-@_keywords()
+@_errors_name()
 def symmetrize(matrix: ArrayLike) -> Array:
-    """(M + M^T) / 2 of `matrix` [n, n]."""
-    array = _wrap(matrix, "matrix")
-    return _typed(algebra.symmetric_part(array), array)
+    """Return (M + M^T) / 2 of `matrix` [n, n]."""
+    array = _lazy(matrix, "matrix")
+    return _narrowed(algebra.symmetric_part(array), array)
 
 
-def _wrap(values: ArrayLike, label: str) -> LazyArray:
+def _lazy(values: ArrayLike, label: str) -> LazyArray:
+    """Return the argument `values` as the numerics take it. Errors call it `label`."""
     try:
-        array = None if isinstance(values, np.ndarray) else live_array(values)
-        array = array or live_array(np.asarray(values))
+        array = None
+        if not isinstance(values, np.ndarray):
+            array = live_array(values)  # a framework's tensor, which NumPy may not convert
+        if array is None:
+            array = live_array(np.asarray(values))
     except ValueError as error:
         raise DimensionMismatchError(f"{label} is not rectangular: {error}") from error
+    assert array is not None  # every ndarray is recognised
     if not isinstance(array, LazyArray):
-        raise InvalidParameterError(f"{label} must hold real numbers, but {array and array.reason}")
+        raise InvalidParameterError(f"{label} must hold real numbers, but {array.reason}")
     array.label = label
     return array
 
 
-def _typed(result: Floats, *inputs: LazyArray) -> Array:
+def _narrowed(result: Floats, *inputs: LazyArray) -> Array:
+    """Return `result` in float32 if every input is a float of at most 32 bits, or else as it is."""
     return narrow(result, result_type(array.dtype for array in inputs))
 
 
-def _cross(layer: statistics.LayerSamples) -> Floats:
+def _cross_moment(layer: statistics.LayerSamples) -> Floats:
+    """Return gradients^T @ inputs / samples as [groups, out, in], or zeros for no samples."""
     if not layer.samples:
         return np.zeros((layer.groups, layer.group_out, layer.group_in))
-    return run_here(layer.cross_tasks()).terms[0] / layer.samples
+    (total,) = run_here(layer.cross_tasks()).terms
+    return total / layer.samples
+
+
+def _factors_of_nothing(layer: statistics.LayerSamples, method: Method) -> list[Floats]:
+    """Return what `kronecker_factors` gives for no samples: zeros, and identities as bases."""
+    # This raises if `normalize` does not fit the shapes, as it would with samples.
+    layer.divisors(method.normalize, method.reduce)
+    inputs = layer.group_in
+    outputs = layer.group_out
+    results = [np.zeros((inputs, inputs)), np.zeros((outputs, outputs))]
+    if method.ekfac:
+        results += [np.eye(inputs), np.eye(outputs), np.zeros((outputs, inputs))]
+    if layer.groups > 1:
+        return [np.stack([result] * layer.groups) for result in results]
+    return list(results)

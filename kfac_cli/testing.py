@@ -12,16 +12,18 @@ from kfac_cli.sources.opening import Source
 def assert_healthy(source: Source, **options: Any) -> None:
     """Raise AssertionError, with the findings, unless `check` passes."""
     __tracebackhide__ = True  # pytest then points at the caller's line
-    _passed(check, source, **options)
+    _require_pass(check, source, **options)
 
 
 def assert_close(actual: Source, expected: Source, **options: Any) -> None:
     """Raise AssertionError, with the rows that differ and why, unless `compare` passes."""
     __tracebackhide__ = True
-    _passed(compare, actual, expected, **{"only_differences": True} | options)
+    options.setdefault("only_differences", True)
+    _require_pass(compare, actual, expected, **options)
 
 
-def _passed(command: Callable[..., Result], *sources: Source, **options: Any) -> Result:
+def _require_pass(command: Callable[..., Result], *sources: Source, **options: Any) -> None:
+    """Run `command`, and raise AssertionError if it fails or finds nothing to judge."""
     __tracebackhide__ = True
     try:
         result = command(*sources, **options)
@@ -29,4 +31,3 @@ def _passed(command: Callable[..., Result], *sources: Source, **options: Any) ->
         raise AssertionError(f"Nothing was checked: {error}") from None
     if not result.passed:
         raise AssertionError(str(result))
-    return result

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from kfac_cli.errors import KfacError, LimitError
-from kfac_cli.machine import cpu_allowance, free_memory, watching_cores
+from kfac_cli.machine import CoreWatch, cpu_allowance, free_memory
 from kfac_cli.numerics.accumulate import Range, Total, merged
 from kfac_cli.numerics.solvers.dense import WIDE
 from kfac_cli.runtime import local, progress
@@ -115,9 +115,10 @@ class Workers(NamedTuple):
         """
         threads = self.cores
         if threads > 1 and width >= WIDE:
-            with watching_cores() as free:
-                import scipy.linalg  # noqa: F401  (the wide solvers need it, so no time is lost)
-            threads = min([threads, *free])
+            watch = CoreWatch()
+            import scipy.linalg  # noqa: F401  (the wide solvers need it, so no time is lost)
+
+            threads = min(threads, watch.free_cores() or threads)
         with self._blas_threads(threads):
             yield
 
