@@ -1,22 +1,22 @@
 """Small operations on matrices and vectors."""
 
+from functools import partial
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
-from kfac_cli.cli.options import Raw, Selecting, Writing
 from kfac_cli.cli.view import show
+from kfac_cli.commands.transform.options import ClampOptions, EmaOptions, MatrixOptions
 from kfac_cli.options.groups import Viewing
+from kfac_cli.runtime.context import COMMAND_LINE
 
 Vector = Annotated[str, Argument(metavar="V", help="A vector.")]
 
 
 def kron(
-    *,
     a: Annotated[str, Argument(metavar="A", help="The left matrix.")],
     b: Annotated[str, Argument(metavar="B", help="The right matrix.")],
-    raw: Raw = False,
-    output: Writing,
+    options: MatrixOptions,
     view: Viewing,
 ) -> int:
     """The Kronecker product.
@@ -28,15 +28,14 @@ def kron(
     """
     from kfac_cli.commands.transform import matrix
 
-    return show(view, matrix.COLUMNS, lambda: matrix.kron(a, b, raw, output), output.output)
+    run = partial(matrix.kron, a, b, options, COMMAND_LINE)
+    return show(view, matrix.COLUMNS, run, options.output)
 
 
 def ema(
     current: Annotated[str, Argument(metavar="CURRENT", help="The running average.")],
     new: Annotated[str, Argument(metavar="NEW", help="The new values.")],
-    decay: Annotated[float, Option(metavar="D", help="The share of CURRENT, from 0 to 1.")],
-    selection: Selecting,
-    output: Writing,
+    options: EmaOptions,
     view: Viewing,
 ) -> int:
     """One step of an exponential moving average.
@@ -48,15 +47,11 @@ def ema(
     """
     from kfac_cli.commands.transform import matrix
 
-    return show(
-        view,
-        matrix.COLUMNS,
-        lambda: matrix.ema(current, new, decay, selection, output),
-        output.output,
-    )
+    run = partial(matrix.ema, current, new, options, COMMAND_LINE)
+    return show(view, matrix.COLUMNS, run, options.output)
 
 
-def diag(*, vector: Vector, raw: Raw = False, output: Writing, view: Viewing) -> int:
+def diag(vector: Vector, options: MatrixOptions, view: Viewing) -> int:
     """The diagonal matrix of a vector.
 
     \b
@@ -66,14 +61,13 @@ def diag(*, vector: Vector, raw: Raw = False, output: Writing, view: Viewing) ->
     """
     from kfac_cli.commands.transform import matrix
 
-    return show(view, matrix.COLUMNS, lambda: matrix.diag(vector, raw, output), output.output)
+    run = partial(matrix.diag, vector, options, COMMAND_LINE)
+    return show(view, matrix.COLUMNS, run, options.output)
 
 
 def symmetrize(
-    *,
     source: Annotated[str, Argument(metavar="M", help="A square matrix.")],
-    raw: Raw = False,
-    output: Writing,
+    options: MatrixOptions,
     view: Viewing,
 ) -> int:
     """The symmetric part of a matrix.
@@ -85,18 +79,11 @@ def symmetrize(
     """
     from kfac_cli.commands.transform import matrix
 
-    return show(view, matrix.COLUMNS, lambda: matrix.symmetrize(source, raw, output), output.output)
+    run = partial(matrix.symmetrize, source, options, COMMAND_LINE)
+    return show(view, matrix.COLUMNS, run, options.output)
 
 
-def clamp(
-    *,
-    vector: Vector,
-    low: Annotated[float | None, Option("--min", metavar="X", help="The floor.")] = None,
-    high: Annotated[float | None, Option("--max", metavar="X", help="The ceiling.")] = None,
-    raw: Raw = False,
-    output: Writing,
-    view: Viewing,
-) -> int:
+def clamp(vector: Vector, options: ClampOptions, view: Viewing) -> int:
     """Clamp a vector of eigenvalues.
 
     \b
@@ -106,6 +93,5 @@ def clamp(
     """
     from kfac_cli.commands.transform import matrix
 
-    return show(
-        view, matrix.COLUMNS, lambda: matrix.clamp(vector, low, high, raw, output), output.output
-    )
+    run = partial(matrix.clamp, vector, options, COMMAND_LINE)
+    return show(view, matrix.COLUMNS, run, options.output)

@@ -31,6 +31,10 @@ def files(kfac):
         ("condition f.h5", "damping, format, max-condition, precision"),
         ("spectrum f.h5", "damping, format, precision"),
         ("inspect f.h5", "format, precision"),
+        ("compare f.h5 f.h5", "format, precision"),
+        ("regularize f.h5 --min-eigenvalue 2", "damping, format, max-condition, precision"),
+        ("precondition f.h5:fc/G f.h5:fc", "damping, format, precision"),
+        ("matrix ema f.h5 f.h5 --decay 0.5", "format, precision"),
     ],
 )
 def test_a_command_names_its_own_options_that_the_file_sets_in_vain(kfac, files, line, keys):

@@ -7,6 +7,8 @@ from kfac_cli.commands.compare.options import CompareOptions
 from kfac_cli.commands.compare.report import build_report
 from kfac_cli.errors import KfacError
 from kfac_cli.model.layer import Entry
+from kfac_cli.options.config_file import load_config
+from kfac_cli.options.unapplied import warn_of_unapplied
 from kfac_cli.report.remarks import Message, Remark, Skipped
 from kfac_cli.report.result import Result
 from kfac_cli.runtime.context import Runtime
@@ -23,9 +25,11 @@ def compare(actual: Source, expected: Source, options: CompareOptions, runtime: 
     renames = Renames.parse(options.rename)
     selection = Selection(options.select, options.exclude)
     outcomes: list[Outcome] = []
-    with Sources(options.raw, options.config) as opened:
+    config = load_config(options.config)
+    with Sources(options.raw, config) as opened:
         snapshots = opened.one(actual, "actual"), opened.one(expected, "expected")
         matches, remarks = match_names(*snapshots, selection, renames)
+        remarks += warn_of_unapplied(config, options, runtime)
         judge = Judge(*snapshots, options, workers)
         for match in _with_progress(matches, workers):
             try:

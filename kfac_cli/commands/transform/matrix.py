@@ -1,23 +1,28 @@
 """The `matrix` group: small operations on whole arrays."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from kfac_cli.commands.transform import algebra
+from kfac_cli.commands.transform.options import ClampOptions, EmaOptions, MatrixOptions
 from kfac_cli.errors import DimensionMismatchError, require_range
 from kfac_cli.model.arrays import Array, Floats, LazyArray
 from kfac_cli.model.layer import Entry
 from kfac_cli.model.snapshot import Snapshot, readable
 from kfac_cli.numerics.norms import frobenius
 from kfac_cli.numerics.precision import coarsest, narrow
-from kfac_cli.output.writer import Output, Writer, small_values, widening
-from kfac_cli.report.content import Column
-from kfac_cli.report.remarks import Skipped
+from kfac_cli.options.config_file import load_config
+from kfac_cli.options.groups import Writing
+from kfac_cli.options.unapplied import warn_of_unapplied
+from kfac_cli.output.writer import Writer, small_values, widening, written_type
+from kfac_cli.report.content import Column, Row
+from kfac_cli.report.remarks import Remark, Skipped
 from kfac_cli.report.result import Result
+from kfac_cli.runtime.context import Runtime
+from kfac_cli.sources.formats.address import STDIN
 from kfac_cli.sources.opening import Sources, described, passed_over
-from kfac_cli.sources.pairing import match_names
+from kfac_cli.sources.pairing import Match, match_names
 from kfac_cli.sources.selection import Selection
 from kfac_cli.spelling import option
 
@@ -27,98 +32,147 @@ COLUMNS = (
     Column("dtype", "type"),
     Column("frobenius", "Frobenius norm"),
 )
+# Takes one lazy array for each operand, and returns the result in float64.
 Operation = Callable[..., Floats]
 
 
-def kron(a: str, b: str, raw: bool, output: Output) -> Result:
-    with Sources(raw) as opened:
-        snapshots = [opened.one(text) for text in (a, b)]
-        start = Result("matrix kron", COLUMNS, {}, [], described(snapshots), [f"{a} (x) {b}"])
+def kron(a: str, b: str, options: MatrixOptions, runtime: Runtime) -> Result:
+    """Write the Kronecker product [m p, n q] of the matrices at `a` [m, n] and `b` [p, q]."""
+    with Sources(options.raw) as opened:
+        snapshots = [opened.one(a), opened.one(b)]
+        result = Result("matrix kron", COLUMNS, {}, [], described(snapshots), [f"{a} (x) {b}"])
         operands = {"result": [snapshot.single().array for snapshot in snapshots]}
-        return _apply(algebra.kron, operands, snapshots, output, start)
+        return _apply(algebra.kron, operands, snapshots, options, result)
 
 
-def ema(current: str, new: str, decay: float, selection: Selection, output: Output) -> Result:
+def ema(current: str, new: str, options: EmaOptions, runtime: Runtime) -> Result:
+    """Write decay * current + (1 - decay) * new, for each pair of arrays of one name."""
+    decay = options.decay
     require_range("decay", decay, 0, 1)
-    with Sources(selection.raw, selection.config) as opened:
-        snapshots, operands = (opened.one(current), opened.one(new)), {}
-        pairs, remarks = match_names(*snapshots, selection)
-        derived = {x for s in snapshots for b in s.layers for x in b.derived if not s.named}
-        # Corrected eigenvalues are means too, which a plain file's owner may want to average.
-        derived -= {b.corrected for s in snapshots for b in s.layers if not b.library}
-        if passed := [pair for pair in pairs if derived & {pair.left, pair.right}]:
-            remarks += passed_over(
-                current, [pair.name for pair in passed], "derived, so no average of them holds"
-            )
-            remarks += [
-                Skipped(*x.key, "it is derived from a factor.")
-                for pair in passed
-                for x in pair[1:]
-                if isinstance(x, Entry)
-            ]
-        if passed == pairs:
+    selection = Selection(options.select, options.exclude)
+    config = load_config(options.config)
+    with Sources(options.raw, config) as opened:
+        snapshots = [opened.one(current), opened.one(new)]
+        matches, remarks = match_names(snapshots[0], snapshots[1], selection)
+        remarks += warn_of_unapplied(config, options, runtime)
+        derived = _not_averages(snapshots)
+        operands = {}
+        passed = []
+        for match in matches:
+            if match.left in derived or match.right in derived:
+                passed.append(match)
+            else:
+                operands[match.name] = _both_arrays(match, current, new)
+        if not operands:
             raise selection.nothing_matched(snapshots, "array to average")
-        for name, left, right in (pair for pair in pairs if pair not in passed):
-            if left is None or right is None:
-                has, lacks = (new, current) if left is None else (current, new)
-                raise DimensionMismatchError(
-                    f"{name} is in {has} but missing from {lacks}. "
-                    f"Leave it out with {option('exclude')}."
-                )
-            operands[name] = [readable(left).array, readable(right).array]
+        remarks += _on_derived(current, passed)
         heading = [f"{decay:g} * {current} + {1 - decay:g} * {new}"]
-        start = Result("matrix ema", COLUMNS, {"decay": decay}, [], remarks, heading)
-        return _apply(
-            partial(algebra.moving_average, decay=decay), operands, snapshots, output, start
+        result = Result("matrix ema", COLUMNS, {"decay": decay}, [], remarks, heading)
+        average = partial(algebra.moving_average, decay=decay)
+        return _apply(average, operands, snapshots, options, result)
+
+
+def _not_averages(snapshots: Sequence[Snapshot]) -> set[Entry]:
+    """Return the bases, roots and so on, of which an average means nothing.
+
+    One that its address names is left for the user to decide on.
+    """
+    derived: set[Entry] = set()
+    for snapshot in snapshots:
+        if snapshot.named:
+            continue
+        for layer in snapshot.layers:
+            derived.update(layer.derived)
+            if layer.corrected and not layer.library:
+                # These are means too, which a plain file's owner may want to average.
+                derived.discard(layer.corrected)
+    return derived
+
+
+def _both_arrays(match: Match, current: str, new: str) -> list[LazyArray]:
+    """Return the current and the new array of `match`, or raise if a source lacks its own."""
+    if match.left is None or match.right is None:
+        has, lacks = (new, current) if match.left is None else (current, new)
+        raise DimensionMismatchError(
+            f"{match.name} is in {has} but missing from {lacks}. "
+            f"Leave it out with {option('exclude')}."
         )
+    return [readable(match.left).array, readable(match.right).array]
 
 
-def diag(vector: str, raw: bool, output: Output) -> Result:
-    return _unary("diag", f"diag({vector})", algebra.diagonal, vector, raw, output)
+def _on_derived(source: str, matches: Sequence[Match]) -> list[Remark]:
+    """Return the note and the records for derived arrays that were not averaged."""
+    names = [match.name for match in matches]
+    remarks = passed_over(source, names, "derived, so no average of them holds")
+    for match in matches:
+        for side in (match.left, match.right):
+            if isinstance(side, Entry):
+                remarks.append(Skipped(*side.key, "it is derived from a factor."))
+    return remarks
 
 
-def symmetrize(matrix: str, raw: bool, output: Output) -> Result:
-    heading = f"(M + M^T) / 2 of {matrix}"
-    return _unary("symmetrize", heading, algebra.symmetric_part, matrix, raw, output)
+def diag(vector: str, options: MatrixOptions, runtime: Runtime) -> Result:
+    """Write the matrix [n, n] that has the array at `vector` [n] on its diagonal."""
+    result = Result("matrix diag", COLUMNS, heading=[f"diag({vector})"])
+    return _apply_to_one(algebra.diagonal, vector, options, result)
 
 
-def clamp(vector: str, low: float | None, high: float | None, raw: bool, output: Output) -> Result:
-    def operation(array: LazyArray) -> Floats:
-        return algebra.clamp(array, low, high, output.result_type([array]))
-
-    ends = "-inf" if low is None else f"{low:g}", "inf" if high is None else f"{high:g}"
-    heading = f"{vector} clamped to [{ends[0]}, {ends[1]}]"
-    return _unary("clamp", heading, operation, vector, raw, output, min=low, max=high)
+def symmetrize(matrix: str, options: MatrixOptions, runtime: Runtime) -> Result:
+    """Write (M + M^T) / 2 of the array at `matrix`, which is [d, d] or [k, d, d]."""
+    result = Result("matrix symmetrize", COLUMNS, heading=[f"(M + M^T) / 2 of {matrix}"])
+    return _apply_to_one(algebra.symmetric_part, matrix, options, result)
 
 
-def _unary(
-    name: str, title: str, operation: Operation, text: str, raw: bool, output: Output, **given: Any
+def clamp(vector: str, options: ClampOptions, runtime: Runtime) -> Result:
+    """Write the array at `vector` [n], held between `options.min` and `options.max`."""
+
+    def clamped(array: LazyArray) -> Floats:
+        return algebra.clamp(array, options.min, options.max, written_type(options, [array]))
+
+    low = "-inf" if options.min is None else f"{options.min:g}"
+    high = "inf" if options.max is None else f"{options.max:g}"
+    parameters = {"min": options.min, "max": options.max}
+    heading = [f"{vector} clamped to [{low}, {high}]"]
+    result = Result("matrix clamp", COLUMNS, parameters, heading=heading)
+    return _apply_to_one(clamped, vector, options, result)
+
+
+def _apply_to_one(
+    operation: Operation, source: str, options: MatrixOptions, result: Result
 ) -> Result:
-    with Sources(raw) as opened:
-        entry = (snapshot := opened.one(text)).single()
-        start = Result(f"matrix {name}", COLUMNS, given, [], described([snapshot]), [title])
-        operands = {"result" if text == "-" else entry.name: [entry.array]}
-        return _apply(operation, operands, [snapshot], output, start)
+    """Do as `_apply` does, for the one array at `source`. What is written keeps its name."""
+    with Sources(options.raw) as opened:
+        snapshot = opened.one(source)
+        entry = snapshot.single()
+        name = "result" if source == STDIN else entry.name
+        result = replace(result, remarks=described([snapshot]))
+        return _apply(operation, {name: [entry.array]}, [snapshot], options, result)
 
 
 def _apply(
     operation: Operation,
-    operands: dict[str, list[LazyArray]],
+    operands: Mapping[str, Sequence[LazyArray]],
     snapshots: Sequence[Snapshot],
-    output: Output,
-    start: Result,
+    output: Writing,
+    result: Result,
 ) -> Result:
-    rows, shown = [], {}
+    """Write `operation` of each list of `operands` under its key, and add a row to `result`."""
+    rows: list[Row] = []
+    shown = {}
 
-    def results() -> Iterator[tuple[str, Array]]:
-        for name, arrays in operands.items():
-            exact = operation(*arrays)
-            values = narrow(exact, output.result_type(arrays), name)
+    def arrays() -> Iterator[tuple[str, Array]]:
+        for name, inputs in operands.items():
+            exact = operation(*inputs)
+            values = narrow(exact, written_type(output, inputs), name)
             row = {"name": name, "shape": values.shape, "dtype": values.dtype.name}
             rows.append(row | {"frobenius": frobenius(exact)})
-            shown.update(small_values({name: values}) if len(operands) == 1 else {})
+            if len(operands) == 1:
+                shown.update(small_values({name: values}))
             yield name, values
 
-    result = Writer(output, list(operands), snapshots).stream(start, results())
-    types = [(coarsest(a.dtype for a in x), output.result_type(x)) for x in operands.values()]
+    result = Writer(output, list(operands), snapshots).stream(result, arrays())
+    types = []
+    for inputs in operands.values():
+        stored = coarsest(array.dtype for array in inputs)
+        types.append((stored, written_type(output, inputs)))
     return replace(result, rows=rows, values=shown, remarks=[*result.remarks, *widening(types)])

@@ -1,31 +1,29 @@
 """`regularize`: damp and clamp a source's factors, and copy the rest of it."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-
-import numpy as np
 
 from kfac_cli.choices import DampingMode
 from kfac_cli.commands.transform.operands import require_bounds, require_shape
+from kfac_cli.commands.transform.options import RegularizeOptions
+from kfac_cli.commands.transform.regularizer import Regularizer
 from kfac_cli.commands.transform.rewrite import Rewrite
 from kfac_cli.errors import InvalidParameterError
-from kfac_cli.limits import require_matrix
 from kfac_cli.measuring.curvature import on_relative
-from kfac_cli.model.arrays import Array, is_square
+from kfac_cli.model.arrays import LazyArray, is_square
 from kfac_cli.model.damping import NO_DAMPING, Damping
-from kfac_cli.model.layer import Entry
-from kfac_cli.model.snapshot import Text
+from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.numerics.spectra.damping import split
-from kfac_cli.numerics.spectra.profile import WEIGHT_ASYMMETRY
-from kfac_cli.numerics.spectra.regularization import Bounds, regularize
+from kfac_cli.numerics.spectra.regularization import Bounds
 from kfac_cli.numerics.survey import survey
+from kfac_cli.options.config_file import load_config
 from kfac_cli.options.damping import as_option, as_parameters, worded
-from kfac_cli.output.writer import Output, small_values, widening
+from kfac_cli.options.unapplied import warn_of_unapplied
+from kfac_cli.output.writer import widening, written_type
 from kfac_cli.report.content import Column, Row
 from kfac_cli.report.remarks import Message, Remark, Skipped, troubled
 from kfac_cli.report.result import Result
-from kfac_cli.runtime.progress import track
+from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.sources.factors import FACTOR, Factor, Found, find_factors
 from kfac_cli.sources.opening import Sources, described
@@ -43,196 +41,169 @@ COLUMNS = (
 )
 
 
-def regularize_source(
-    text: str,
-    bounds: Bounds,
-    damping: Damping | None,
-    mode: DampingMode | None,
-    selection: Selection,
-    output: Output,
-) -> Result:
+def regularize(source: str, options: RegularizeOptions, runtime: Runtime) -> Result:
+    """Write `source` again with its selected factors damped and clamped, and a row for each."""
+    damping = options.given_damping()
+    mode = options.damping_mode or DampingMode.FACTOR
+    bounds = Bounds(options.min_eigenvalue, options.max_eigenvalue, options.max_condition)
     if damping is None and bounds == Bounds():
-        options = some(map(option, [*bounds._fields, "damping"]))
-        raise InvalidParameterError(f"there is nothing to do. Give at least one of {options}.")
+        choices = some(map(option, [*bounds._fields, "damping"]))
+        raise InvalidParameterError(f"there is nothing to do. Give at least one of {choices}.")
     require_bounds(bounds)
     parameters = bounds._asdict() | as_parameters(damping)
-    with Sources(selection.raw, selection.config) as opened:
-        snapshot = opened.one(text)
+    selection = Selection(options.select, options.exclude)
+    config = load_config(options.config)
+    with Sources(options.raw, config) as opened:
+        snapshot = opened.one(source)
         found = find_factors([snapshot], selection, by_layer=False)
         remarks = described([snapshot]) + found.remarks + on_relative([snapshot], damping)
+        remarks += warn_of_unapplied(config, options, runtime)
         if troubled(remarks):
             note = f"nothing was written. {option('exclude')} leaves an unreadable array out."
             return Result("regularize", COLUMNS, parameters, [], [*remarks, Message("note", note)])
-        if not found.factors and found.derived and snapshot.named:
-            raise InvalidParameterError(
-                f"{text} is derived from a factor, and must not be altered as if it were one. "
-                "Regularise the factor."
-            )
-        if not found.factors:
-            raise selection.nothing_matched([snapshot], FACTOR)
-        arrays = [factor.entry.array for factor in found.factors]
-        for array in arrays:
-            require_shape(
-                array, is_square(array.shape) or array.ndim == 1, "square to be regularised"
-            )
+        arrays = _factor_arrays(found, snapshot, selection, source)
         if damping is not None:
-            remarks += _on_mode(found, mode)
-            parameters["damping_mode"] = mode = mode or DampingMode.FACTOR
+            remarks += _on_mode(found, options.damping_mode)
+            parameters["damping_mode"] = mode
         changed = {factor.entry.whole.name for factor in found.factors}
-        rewrite = Rewrite(snapshot, changed, selection, output)
-        run = _Run(bounds, _shifts(found, damping, mode), selection.precision, output)
-        start = Result(
-            "regularize", COLUMNS, parameters, [], remarks, [_steps(bounds, damping, mode)]
+        rewrite = Rewrite(snapshot, changed, selection, options)
+        regularizer = Regularizer(_shifts(found, damping or NO_DAMPING, mode), bounds, options)
+        heading = [_steps(bounds, damping, mode)]
+        result = Result("regularize", COLUMNS, parameters, [], remarks, heading)
+        workers = Workers(runtime=runtime)
+        with workers.every_free_core(max(array.shape[-1] for array in arrays)):
+            items = workers.track(rewrite.items, len(rewrite.items), "Regularising")
+            result = rewrite.write(result, regularizer.results(items))
+
+    remarks = [*result.remarks, *regularizer.warnings]
+    others = [item.name for item in rewrite.items if item.name not in changed]
+    verb = "passed over" if options.output is None else "copied unchanged"
+    remarks += _on_unchanged(source, _unchanged(snapshot, regularizer.weights, others, verb))
+    remarks += _on_out_of_date(found.factors, regularizer.rows)
+    if damping and regularizer.not_definite:
+        given = as_option(damping, with_value=False)
+        text = f"{some(regularizer.not_definite)}: still not positive definite. Raise {given}."
+        remarks.append(Message("warning", text))
+    remarks += widening(
+        (options.precision or array.dtype, written_type(options, [array])) for array in arrays
+    )
+    return replace(result, rows=regularizer.rows, values=regularizer.shown, remarks=remarks)
+
+
+def _factor_arrays(
+    found: Found, snapshot: Snapshot, selection: Selection, source: str
+) -> list[LazyArray]:
+    """Return the arrays of the factors, or raise unless there are some, each [d, d] or [d]."""
+    if not found.factors and found.derived and snapshot.named:
+        raise InvalidParameterError(
+            f"{source} is derived from a factor, and must not be altered as if it were one. "
+            "Regularise the factor."
         )
-        with Workers().every_free_core(max(x.shape[-1] for x in arrays if x.ndim)):
-            result = rewrite.write(start, run.results(rewrite.items, found.factors))
-
-    verb, remarks = "passed over" if output.output is None else "copied unchanged", run.remarks
-    for names, why in (
-        (run.weights, f"{verb}, as probably weights"),
-        (
-            [x.name for x in rewrite.items if x.name not in changed],
-            f"{verb}, as not factors or not selected",
-        ),
-        (
-            [x.name for x in snapshot.arrays if x in snapshot.applied],
-            "passed over, as derived from the factors",
-        ),
-        ([entry.name for entry in snapshot.auxiliary], "passed over, as not the layout's factors"),
-    ):
-        remarks += [Skipped(text, name, f"it was {why}.") for name in names]
-        if names:
-            remarks.append(
-                Message("note", f"{count(len(names), 'array')} {why}: {some(names, 3)}.")
-            )
-    altered = {row["name"] for row in run.rows if row["relative_change"]}
-    if stale := {
-        x.name: None for f in found.factors if f.entry.name in altered for x in _dependants(f)
-    }:
-        why = "now out of date, since their factors changed. Have the library derive them anew."
-        remarks.append(Message("warning", f"{some(stale)}: {why}"))
-    if run.unfit:
-        given = as_option(damping or NO_DAMPING, with_value=False)
-        why = f"still not positive definite. Raise {given}."
-        remarks.append(Message("warning", f"{some(run.unfit)}: {why}"))
-    remarks += widening((selection.precision or a.dtype, output.result_type([a])) for a in arrays)
-    return replace(result, rows=run.rows, values=run.shown, remarks=[*result.remarks, *remarks])
-
-
-def _dependants(factor: Factor) -> list[Entry]:
-    own = [x for part in factor.layer.axes if part.covariance is factor.entry for x in part.derived]
-    return own + ([factor.layer.corrected] if factor.layer.corrected else [])
+    if not found.factors:
+        raise selection.nothing_matched([snapshot], FACTOR)
+    arrays = [factor.entry.array for factor in found.factors]
+    for array in arrays:
+        require_shape(array, is_square(array.shape) or array.ndim == 1, "square to be regularised")
+    return arrays
 
 
 def _on_mode(found: Found, mode: DampingMode | None) -> list[Remark]:
-    """Exact damping is added to the product, so no two factors can hold it."""
+    """Refuse a given `mode` that two factors cannot hold, and say where damping is not as meant.
+
+    Exact damping is added to the product, so no two factors can hold it.
+    """
     if mode is DampingMode.EXACT and found.layers:
         raise InvalidParameterError(
             f"{option('damping_mode', 'exact')} cannot be written as two factors. Use factor or pi "
             "here, or give exact to `kfac precondition`."
         )
-    if mode is None and any(pair.mode is DampingMode.EXACT for pair in found.layers):
+    if mode is None and any(layer.mode is DampingMode.EXACT for layer in found.layers):
         return [Message("note", "this library damps in exact mode, which two factors cannot hold.")]
     return found.warn_of_halves(lambda _: mode is DampingMode.PI)
 
 
-def _shifts(found: Found, damping: Damping | None, mode: DampingMode | None) -> dict[Factor, float]:
-    """What is added to each factor's diagonal."""
-
-    def mean(factor: Factor) -> float:
-        array = factor.entry.array
-        trace = float(array.load().sum()) if array.ndim == 1 else survey(array).trace
-        return trace / array.shape[0]
-
-    damping = damping or NO_DAMPING
-    shifts = {f: damping.shift(mean(f) if damping.relative else 0.0) for f in found.factors}
+def _shifts(found: Found, damping: Damping, mode: DampingMode) -> dict[Factor, float]:
+    """Return what is added to each factor's diagonal."""
+    shifts = {}
+    for factor in found.factors:
+        if damping.relative:
+            shifts[factor] = damping.shift(_mean_eigenvalue(factor.entry.array))
+        else:
+            shifts[factor] = damping.amount
     if damping and mode is DampingMode.PI:
         factors = {factor.entry: factor for factor in found.factors}
         for layer in found.layers:
-            a, g = factors[layer.a], factors[layer.g]
-            shifts[a], shifts[g], _ = split(damping, mode, mean(a), mean(g))
+            mean_a = _mean_eigenvalue(layer.a.array)
+            mean_g = _mean_eigenvalue(layer.g.array)
+            shared = split(damping, mode, mean_a, mean_g)
+            shifts[factors[layer.a]] = shared.a
+            shifts[factors[layer.g]] = shared.g
     return shifts
 
 
-def _steps(bounds: Bounds, damping: Damping | None, mode: DampingMode | None) -> str:
-    steps = ["symmetrise"] + (
-        [] if damping is None else [f"add damping {worded(damping)} in {mode} mode"]
-    )
-    words = "eigenvalues >=", "eigenvalues <=", "condition <="
-    if limits := [f"{w} {v:g}" for w, v in zip(words, bounds, strict=True) if v is not None]:
+def _mean_eigenvalue(array: LazyArray) -> float:
+    """Return trace / d, of a matrix [d, d] or of its diagonal [d]."""
+    trace = float(array.load().sum()) if array.ndim == 1 else survey(array).trace
+    return trace / array.shape[0]
+
+
+def _steps(bounds: Bounds, damping: Damping | None, mode: DampingMode) -> str:
+    """Return what is done to each factor, in order, as the report's heading."""
+    steps = ["symmetrise"]
+    if damping is not None:
+        steps.append(f"add damping {worded(damping)} in {mode} mode")
+    relations = {
+        "eigenvalues >=": bounds.min_eigenvalue,
+        "eigenvalues <=": bounds.max_eigenvalue,
+        "condition <=": bounds.max_condition,
+    }
+    limits = [f"{words} {bound:g}" for words, bound in relations.items() if bound is not None]
+    if limits:
         steps.append(f"clamp to {' and '.join(limits)}")
     return ", ".join(steps)
 
 
-class _Run:
-    """Regularises one array at a time, so that a dump need not fit in memory."""
+def _unchanged(
+    snapshot: Snapshot, weights: list[str], others: list[str], verb: str
+) -> dict[str, list[str]]:
+    """Return the names of the arrays that were not regularised, by what became of them and why.
 
-    def __init__(
-        self, bounds: Bounds, shifts: dict[Factor, float], precision: str | None, output: Output
-    ) -> None:
-        self.bounds, self.shifts, self.precision, self.output = bounds, shifts, precision, output
-        self.rows, self.remarks = list[Row](), list[Remark]()
-        self.weights, self.unfit, self.shown = (
-            list[str](),
-            list[str](),
-            dict[str, list[list[float]]](),
-        )
+    `verb` says what became of `weights` and `others`.
+    """
+    derived = [entry.name for entry in snapshot.arrays if entry in snapshot.applied]
+    auxiliary = [entry.name for entry in snapshot.auxiliary]
+    return {
+        f"{verb}, as probably weights": weights,
+        f"{verb}, as not factors or not selected": others,
+        "passed over, as derived from the factors": derived,
+        "passed over, as not the layout's factors": auxiliary,
+    }
 
-    def results(
-        self, items: list[Entry | Text], factors: list[Factor]
-    ) -> Iterator[tuple[Entry | Text, Array | None]]:
-        members = defaultdict[str, list[Factor]](list)
-        for factor in factors:
-            members[factor.entry.whole.name].append(factor)
-        for item in track(items, len(items), "Regularising"):
-            values = self._result(members[item.name]) if item.name in members else None
-            if values is not None and len(factors) == 1:
-                self.shown = small_values({item.name: values})
-            yield item, values
-        if not self.rows:
-            raise InvalidParameterError(
-                f"{factors[0].entry.source} has no factors: {some(self.weights)} are named as "
-                "weights or far from symmetric. Name one as FILE:NAME to regularise it anyway."
-            )
 
-    def _result(self, factors: list[Factor]) -> Array | None:
-        """The regularised matrix or stack, or None if it is to be copied."""
-        whole = factors[0].entry.whole
-        dtype = self.output.result_type([whole.array])
-        if factors[0].layer.is_weight:
-            self.weights.append(whole.name)
-            return None
-        if not factors[0].entry.stack:
-            return self._matrix(factors[0], dtype)
-        if factors[0].layer.presumed and survey(whole.array).asymmetry > WEIGHT_ASYMMETRY:
-            self.weights.append(whole.name)
-            return None
-        require_matrix(whole.array.label, whole.array.shape, copies=2)
-        stack = np.array(whole.array.read(), dtype=dtype)
-        for factor in factors:
-            if (values := self._matrix(factor, dtype)) is not None:
-                stack[factor.entry.index] = values
-        return stack
+def _on_unchanged(source: str, names_by_fate: Mapping[str, Sequence[str]]) -> list[Remark]:
+    """Return a record for each array that was not regularised, and a note for each reason."""
+    remarks: list[Remark] = []
+    for fate, names in names_by_fate.items():
+        if names:
+            remarks += [Skipped(source, name, f"it was {fate}.") for name in names]
+            text = f"{count(len(names), 'array')} {fate}: {some(names, 3)}."
+            remarks.append(Message("note", text))
+    return remarks
 
-    def _matrix(self, factor: Factor, dtype: str) -> Array | None:
-        name, array, damping = factor.entry.name, factor.entry.array, self.shifts[factor]
-        made = regularize(array, self.bounds, damping, dtype, self.precision, factor.layer.presumed)
-        if made is None:
-            self.weights.append(name)
-            return None
-        wider = f" Use {option('dtype', 'float64')}." if dtype == "float32" else ""
-        if made.overshot is not None:
-            raised = f"raised the floor from {made.overshot:.3g} to {made.after.low:.3g}"
-            self.remarks.append(
-                Message("warning", f"{name}: the margin for {dtype} rounding {raised}.{wider}")
-            )
-        if damping and not made.relative_change and array.dtype == dtype:
-            self.remarks.append(
-                Message("warning", f"{name}: the damping is lost in {dtype} rounding.{wider}")
-            )
-        if damping and not made.after.invertible:
-            self.unfit.append(name)
-        before, (after, _, low, high) = made.before.condition, made.after
-        cells = name, before, after, low, high, made.relative_change
-        self.rows.append({column.key: cell for column, cell in zip(COLUMNS, cells, strict=True)})
-        return made.matrix
+
+def _on_out_of_date(factors: Sequence[Factor], rows: Sequence[Row]) -> list[Remark]:
+    """Return a warning that names the arrays derived from a factor which `rows` say changed."""
+    altered = {row["name"] for row in rows if row["relative_change"]}
+    stale = []
+    for entry, layer, _ in factors:
+        if entry.name not in altered:
+            continue
+        for axis in layer.axes:
+            if axis.covariance is entry:
+                stale += [derived.name for derived in axis.derived]
+        if layer.corrected:
+            stale.append(layer.corrected.name)
+    if not stale:
+        return []
+    why = "now out of date, since their factors changed. Have the library derive them anew."
+    return [Message("warning", f"{some(dict.fromkeys(stale))}: {why}")]

@@ -7,7 +7,8 @@ from kfac_cli.errors import SourceError
 from kfac_cli.model.arrays import Array
 from kfac_cli.model.layer import Entry
 from kfac_cli.model.snapshot import Snapshot, Text
-from kfac_cli.output.writer import Output, Writer
+from kfac_cli.options.groups import Writing
+from kfac_cli.output.writer import Items, Writer, destination_of
 from kfac_cli.report.remarks import Message
 from kfac_cli.report.result import Result
 from kfac_cli.sources.formats.address import STDIN
@@ -15,70 +16,111 @@ from kfac_cli.sources.selection import Selection
 from kfac_cli.spelling import option
 from kfac_cli.text import natural, some
 
+# The kinds of destination that can hold strings, and those that can hold attributes.
+HOLD_TEXT = "hdf5", "npz"
+HOLD_ATTRIBUTES = "hdf5", "safetensors"
+# Each item with its new values, or with None to copy it.
+NewValues = Iterable[tuple[Entry | Text, Array | None]]
+
 
 class Rewrite:
-    """`items` are the arrays to write: of a library's layout, only its factors."""
+    """A planned copy of a source. It writes `items`: of a library's layout, only the factors."""
 
     def __init__(
-        self, snapshot: Snapshot, changed: Collection[str], selection: Selection, output: Output
+        self, snapshot: Snapshot, changed: Collection[str], selection: Selection, output: Writing
     ) -> None:
-        """`changed` are the names of the arrays that may get new values."""
-        self.snapshot, self.destination = snapshot, output.destination()
-        to, address = self.destination, snapshot.address
-        texts = [text for text in snapshot.texts if not text.auxiliary]
-        carried = [x for x in texts if to and to.kind in ("hdf5", "npz") and x.content.fetch]
+        """Check the destination. `changed` are the names of the arrays that may get new values."""
+        self._snapshot = snapshot
+        self._destination = destination_of(output)
+        # In its own file, an array that is only copied is best left alone, links and all.
+        self._in_place = self._is_own_place()
+
         self.items: list[Entry | Text] = [
-            *(x for x in snapshot.arrays if x not in snapshot.applied),
-            *carried,
+            entry for entry in snapshot.arrays if entry not in snapshot.applied
         ]
+        self._lost: list[str] = []  # the names of what cannot be copied
+        for text in snapshot.texts:
+            if text.auxiliary:
+                continue
+            if self._can_copy(text):
+                self.items.append(text)
+            else:
+                self._lost.append(text.name)
         self.items.sort(key=lambda item: natural(item.name))
-        lost = [text.name for text in texts if text not in carried]
-        for problem in (problem for problem in snapshot.problems if not problem.auxiliary):
-            if to and selection.covers(problem):
+        self._lost += self._unreadable(selection)
+
+        names = [self._written_name(item.name) for item in self.items]
+        kept = set()
+        if self._in_place:
+            kept = {
+                self._written_name(item.name) for item in self.items if item.name not in changed
+            }
+        self._writer = Writer(output, names, [snapshot], kept)
+        self._copy_attributes(changed)
+
+    def write(self, result: Result, new_values: NewValues) -> Result:
+        """Write each of `items` as `new_values` yields it, and return `result` with that said."""
+        if self._lost and self._destination and not self._in_place:
+            text = f"{some(self._lost)}: left out, as they cannot be copied there."
+            result = replace(result, remarks=[*result.remarks, Message("warning", text)])
+        return self._writer.stream(result, self._contents(new_values))
+
+    def _contents(self, new_values: NewValues) -> Items:
+        """Yield the name and the content of each item that has to be written."""
+        for item, values in new_values:
+            name = self._written_name(item.name)
+            if values is not None:
+                yield name, values
+            elif not self._in_place:
+                yield name, item.array if isinstance(item, Entry) else item.content
+
+    def _is_own_place(self) -> bool:
+        """Return whether the destination is the HDF5 file and group that are being read."""
+        destination = self._destination
+        address = self._snapshot.address
+        if not destination or destination.kind != "hdf5":
+            return False
+        return destination.is_file(address.path) and destination.group in ("", address.name)
+
+    def _can_copy(self, text: Text) -> bool:
+        if not self._destination or self._destination.kind not in HOLD_TEXT:
+            return False
+        return bool(text.content.fetch)
+
+    def _unreadable(self, selection: Selection) -> list[str]:
+        """Return the names of what cannot be read. One that is to be written is an error."""
+        problems = [problem for problem in self._snapshot.problems if not problem.auxiliary]
+        for problem in problems:
+            if self._destination and selection.covers(problem):
                 raise SourceError(
                     f"{problem.message} {option('exclude')} leaves it out of the output."
                 )
-            lost.append(problem.name)
-        # In its own file, an array that is only copied is best left alone, links and all.
-        self.in_place = bool(
-            to and to.kind == "hdf5" and to.is_file(address.path) and to.group in ("", address.name)
-        )
-        self.lost = lost if to and not self.in_place else []
-        kept = {self._name(x.name) for x in self.items if self.in_place and x.name not in changed}
-        self.writer = Writer(output, [self._name(x.name) for x in self.items], [snapshot], kept)
-        self._copy_attributes(set(lost), changed)
+        return [problem.name for problem in problems]
 
-    def write(self, result: Result, made: Iterable[tuple[Entry | Text, Array | None]]) -> Result:
-        """`made` pairs each of `items` with its new values, or with None to copy it."""
-        warning = Message(
-            "warning", f"{some(self.lost)}: left out, as they cannot be copied there."
-        )
-        items = (
-            (
-                self._name(x.name),
-                new if new is not None else x.array if isinstance(x, Entry) else x.content,
-            )
-            for x, new in made
-            if new is not None or not self.in_place
-        )
-        remarks = [*result.remarks, *[warning] * bool(self.lost)]
-        return self.writer.stream(replace(result, remarks=remarks), items)
+    def _written_name(self, name: str) -> str:
+        """Return the name that an array or a group gets at the destination.
 
-    def _name(self, name: str) -> str:
-        """For the output FILE.h5:GROUP, GROUP takes the place of the group that was read."""
-        snapshot = self.snapshot
-        if snapshot.source == STDIN and snapshot.named:
-            return "result"
-        if not (self.destination and self.destination.group) or snapshot.named:
+        For the output FILE.h5:GROUP, GROUP takes the place of the group that was read.
+        """
+        snapshot = self._snapshot
+        if snapshot.named:
+            return "result" if snapshot.source == STDIN else name
+        if not (self._destination and self._destination.group):
             return name
         return "" if name == snapshot.address.name else snapshot.relative(name)
 
-    def _copy_attributes(self, lost: Collection[str], changed: Collection[str]) -> None:
-        to = self.destination
-        if not to or to.kind not in ("hdf5", "safetensors") or self.snapshot.libraries:
+    def _copy_attributes(self, changed: Collection[str]) -> None:
+        """Hand the writer the attributes of what it writes, if the destination can hold them."""
+        destination = self._destination
+        if not destination or destination.kind not in HOLD_ATTRIBUTES or self._snapshot.libraries:
             return
         # One array written as FILE.h5:NAME brings no groups with it.
-        only = self.items[0].name if self.writer.single and to.group else None
-        for name, attributes in self.snapshot.attributes.items():
-            if only in (None, name) and name not in lost and (name in changed or not self.in_place):
-                self.writer.attributes[self.writer.place(self._name(name))] = attributes()
+        is_lone = self._writer.single and bool(destination.group)
+        lost = set(self._lost)
+        for name, read_attributes in self._snapshot.attributes.items():
+            if name in lost or (is_lone and name != self.items[0].name):
+                continue
+            if self._in_place and name not in changed:
+                continue
+            place = self._writer.place(self._written_name(name))
+            self._writer.attributes[place] = read_attributes()
