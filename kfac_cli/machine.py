@@ -47,9 +47,8 @@ class CoreWatch:
 
         It first waits until the watch has lasted WATCH_SECONDS.
         """
-        if not self._ticks.total:
-            return None
-        time.sleep(max(0.0, self._start + WATCH_SECONDS - time.perf_counter()))
+        if self._ticks.total:  # or else the kernel does not tell, and waiting gains nothing
+            time.sleep(max(0.0, self._start + WATCH_SECONDS - time.perf_counter()))
         ticks = _ticks()
         seconds = time.perf_counter() - self._start
         if ticks.total <= self._ticks.total:

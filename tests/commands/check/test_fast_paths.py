@@ -145,6 +145,8 @@ def test_blas_gets_only_the_cores_that_are_free(monkeypatch, idle, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
     monkeypatch.setattr(machine, "_lines", lambda _: next(looks))
     monkeypatch.setattr(machine.time, "process_time", lambda: 0.0)
-    monkeypatch.setattr(workers.local, "blas_threads", lambda n: given.append(n) or limit(1))
+    monkeypatch.setattr(
+        workers.local, "blas_threads", lambda n, **how: given.append(n) or limit(1, **how)
+    )
     with workers.Workers(4).every_free_core(5000):
         assert given == [threads]
