@@ -76,7 +76,3 @@ def choose(kind: type[Choice], name: str, value: object) -> Choice:
         if member == value:
             return member
     raise InvalidParameterError(f"{option(name)} must be one of {', '.join(kind)}, not {value!r}.")
-
-
-def optional(kind: type[Choice], name: str, value: object) -> Choice | None:
-    return None if value is None else choose(kind, name, value)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, get_args
+from typing import Annotated, Any
 
 import typer
 
@@ -12,36 +12,26 @@ from kfac_cli.options.declare import REQUIRED, Option, Options
 Command = Callable[..., int]
 
 
-class Group(NamedTuple):
-    """In `Annotated[T, Group(f)]`: f's parameters become options, and its result the value."""
-
-    build: Callable[..., Any]
-
-
 def expand(command: Command) -> Command:
     """Return `command` as Typer wants it: a parameter for each option of each of its groups.
 
     A group is a parameter whose type derives from `Options`. It is built again from the flags.
     """
     parameters: list[inspect.Parameter] = []
-    groups: dict[str, tuple[Callable[..., Any], list[str]]] = {}
+    groups: dict[str, type[Options]] = {}
     for parameter in inspect.signature(command).parameters.values():
         kind = parameter.annotation
-        group = next((x for x in get_args(kind) if isinstance(x, Group)), None)
         if isinstance(kind, type) and issubclass(kind, Options):
-            members = [_parameter(option) for option in kind.declared()]
-            groups[parameter.name] = kind, [member.name for member in members]
-        elif group:
-            members = list(inspect.signature(group.build).parameters.values())
-            groups[parameter.name] = group.build, [member.name for member in members]
+            groups[parameter.name] = kind
+            parameters += [_parameter(option) for option in kind.declared()]
         else:
-            members = [parameter]
-        parameters += [member.replace(kind=member.KEYWORD_ONLY) for member in members]
+            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
 
     @functools.wraps(command)
     def call(**values: Any) -> int:
-        for name, (build, keys) in groups.items():
-            values[name] = build(**{key: values.pop(key) for key in keys})
+        for name, group in groups.items():
+            flags = {option.name: values.pop(option.name) for option in group.declared()}
+            values[name] = group(**flags)
         return command(**values)
 
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -67,8 +57,3 @@ def _parameter(option: Option) -> inspect.Parameter:
         default=inspect.Parameter.empty if default is REQUIRED else default,
         annotation=Annotated[kind, flag],
     )
-
-
-def keywords(*groups: Any, **more: Any) -> dict[str, Any]:
-    """The groups' options and `more`, for a function that Python users call too."""
-    return {key: value for group in groups for key, value in group._asdict().items()} | more

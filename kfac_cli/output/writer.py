@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,19 +26,7 @@ MOST_SHOWN = 12
 Items = Iterable[tuple[str, Array | LazyArray | NotNumbers]]
 
 
-class Output(NamedTuple):
-    output: str | None = None
-    force: bool = False
-    dtype: str | None = None
-
-    def destination(self) -> Destination | None:
-        return None if self.output is None else Destination.parse(self.output, self.force)
-
-    def result_type(self, inputs: Iterable[LazyArray]) -> str:
-        return self.dtype or result_type(array.dtype for array in inputs)
-
-
-def destination_of(output: Writing | Output) -> Destination | None:
+def destination_of(output: Writing) -> Destination | None:
     """Return where the options `output` say to write, or None if they name no file."""
     if output.output is None:
         return None
@@ -60,7 +48,7 @@ class Writer:
 
     def __init__(
         self,
-        output: Writing | Output,
+        output: Writing,
         names: Sequence[str],
         inputs: Sequence[Snapshot],
         kept: Collection[str] = (),

@@ -5,7 +5,7 @@ import numpy as np
 from kfac_cli.commands.reference.layer import describe_input, require_filled
 from kfac_cli.commands.reference.options import BnStatsOptions
 from kfac_cli.numerics.precision import narrow
-from kfac_cli.output.writer import Output, Writer
+from kfac_cli.output.writer import Writer, destination_of, written_type
 from kfac_cli.report.content import Column
 from kfac_cli.report.result import Result
 from kfac_cli.runtime.context import Runtime
@@ -23,16 +23,15 @@ def bn_stats(inputs: str, options: BnStatsOptions, runtime: Runtime) -> Result:
 
     The variance is mean((x - mean)^2) + eps, as batch normalisation takes it in training.
     """
-    output = Output(options.output, options.force, options.dtype)
     with Sources(options.raw) as sources:
         snapshots = [sources.at(address) for address in resolve(inputs)]
         arrays = [snapshot.single().array for snapshot in snapshots]
         batches = [channel_samples(array, options.channel_axis) for array in arrays]
         require_filled(arrays)
         # A .npy holds one array, so there the two are its rows.
-        destination = output.destination()
+        destination = destination_of(options)
         stacked = destination is not None and destination.kind == "npy"
-        writer = Writer(output, ["result"] if stacked else ["mean", "var"], snapshots)
+        writer = Writer(options, ["result"] if stacked else ["mean", "var"], snapshots)
         moments = Workers(options.jobs, runtime=runtime).total(moment_tasks(batches))
     mean = narrow(moments.mean, "float64", "the mean")
     var = narrow(moments.squares / moments.count + options.eps, "float64", "the variance")
@@ -52,6 +51,6 @@ def bn_stats(inputs: str, options: BnStatsOptions, runtime: Runtime) -> Result:
     ]
     result = Result("bn-stats", COLUMNS, parameters, rows, heading=heading)
     saved = {"result": np.stack([mean, var])} if stacked else {"mean": mean, "var": var}
-    dtype = output.result_type(arrays)
+    dtype = written_type(options, arrays)
     items = ((name, narrow(values, dtype, name)) for name, values in saved.items())
     return writer.stream(result, items)

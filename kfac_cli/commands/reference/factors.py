@@ -12,7 +12,8 @@ from kfac_cli.commands.reference.options import FactorsOptions
 from kfac_cli.commands.reference.recording import RecordedLayer, Recording
 from kfac_cli.model.arrays import Array, Floats
 from kfac_cli.numerics.precision import narrow
-from kfac_cli.output.writer import Output, Writer, small_values
+from kfac_cli.options.groups import Writing
+from kfac_cli.output.writer import Writer, small_values, written_type
 from kfac_cli.report.content import Column, Row
 from kfac_cli.report.remarks import Remark
 from kfac_cli.report.result import Result
@@ -73,20 +74,19 @@ def factors(source: str, grads: str | None, options: FactorsOptions, runtime: Ru
     """
     require_grad_scale(options.grad_scale)
     method = Method(options.normalize, options.grad_scale, options.approximation, options.ekfac)
-    output = Output(options.output, options.force, options.dtype)
     workers = Workers(options.jobs, options.scheduler, runtime)
     if grads is None:
         with Sources(raw=True) as sources:
             recording = open_recording(sources, source, options, method.tasks)
-            return _of_recording(source, recording, method, output, workers)
+            return _of_recording(source, recording, method, options, workers)
 
     require_no_globs(options.select, options.exclude)
     with Sources(options.raw) as sources:
         opened = open_layer(sources, source, grads, options, options.groups)
         layer = opened.samples
         divisors = layer.divisors(method.normalize, method.reduce)
-        writer = Writer(output, method.names(layer), opened.snapshots, from_samples=True)
-        computed = _layer_factors(layer, method, output.result_type(opened.arrays), workers)
+        writer = Writer(options, method.names(layer), opened.snapshots, from_samples=True)
+        computed = _layer_factors(layer, method, written_type(options, opened.arrays), workers)
         remarks = masked_gradient(layer, workers.total)
     if method.by_example:
         remarks += rows_as_examples(layer)
@@ -103,19 +103,19 @@ def factors(source: str, grads: str | None, options: FactorsOptions, runtime: Ru
 
 
 def _of_recording(
-    address: str, recording: Recording, method: Method, output: Output, workers: Workers
+    address: str, recording: Recording, method: Method, options: Writing, workers: Workers
 ) -> Result:
     """Work out and save each module's factors, holding one module's at a time."""
     names = []
     for module, layer in recording.layers.items():
         names += [_saved_name(recording, module, name) for name in method.names(layer.samples)]
     # With no module to work on, the error to give is the recording's and not the destination's.
-    writer = Writer(output if names else Output(), names, [recording.snapshot], from_samples=True)
+    writer = Writer(options if names else Writing(), names, [recording.snapshot], from_samples=True)
     rows: list[Row] = []
     shown: dict[str, list[list[float]]] = {}
 
     def compute(layer: RecordedLayer) -> LayerFactors:
-        dtype = output.result_type(layer.module.floats)
+        dtype = written_type(options, layer.module.floats)
         return _layer_factors(layer.samples, method, dtype, workers)
 
     def arrays_to_save() -> Iterator[tuple[str, Array]]:

@@ -8,7 +8,7 @@ from kfac_cli.commands.reference.layer import open_layer
 from kfac_cli.commands.reference.options import ConvStatOptions, GroupedOptions
 from kfac_cli.numerics.norms import frobenius
 from kfac_cli.numerics.precision import narrow
-from kfac_cli.output.writer import Output, Writer
+from kfac_cli.output.writer import Writer, written_type
 from kfac_cli.report.content import Column
 from kfac_cli.report.result import Result
 from kfac_cli.runtime.context import Runtime
@@ -58,15 +58,14 @@ def _statistic(
     layout: GroupLayout = GroupLayout.DENSE,
 ) -> Result:
     """Work out and save the statistic. Return `header`, the command's empty result, filled in."""
-    output = Output(options.output, options.force, options.dtype)
     workers = Workers(options.jobs, options.scheduler, runtime)
     with Sources(options.raw) as sources:
         opened = open_layer(sources, inputs, grads, options, groups)
         layer = opened.samples
-        writer = Writer(output, ["result"], opened.snapshots)
+        writer = Writer(options, ["result"], opened.snapshots)
         mean = workers.total(layer.cross_tasks()).terms[0] / layer.samples
         remarks = masked_gradient(layer, workers.total)
-    values = narrow(arrange(mean, layout), output.result_type(opened.arrays))
+    values = narrow(arrange(mean, layout), written_type(options, opened.arrays))
     row = {
         "samples": layer.samples,
         "groups": groups,
