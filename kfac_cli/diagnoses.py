@@ -9,6 +9,7 @@ from kfac_cli.commands.check import command as check_command
 from kfac_cli.commands.check.options import CheckOptions
 from kfac_cli.commands.compare import command as compare_command
 from kfac_cli.commands.compare.options import CompareOptions
+from kfac_cli.commands.explain.registry import gate_config
 from kfac_cli.commands.history import command as history_command
 from kfac_cli.commands.history.options import HistoryOptions
 from kfac_cli.commands.measure import condition as condition_command
@@ -22,7 +23,6 @@ from kfac_cli.commands.measure.options import (
     SpectrumOptions,
 )
 from kfac_cli.model.arrays import Array
-from kfac_cli.options.config_file import load_config
 from kfac_cli.options.declare import Options
 from kfac_cli.report.result import Result
 from kfac_cli.runtime.context import LIBRARY
@@ -66,7 +66,9 @@ def check(*sources: Source, **keywords: Any) -> Result:
     A keyword beats the file `config`, which beats what the dump itself records.
     """
     options = CheckOptions(**keywords)
-    return check_command.check(sources, options, load_config(options.config), LIBRARY)
+    return check_command.check(
+        sources, options, gate_config(options.config, options.ignore), LIBRARY
+    )
 
 
 @takes(CompareOptions)
@@ -79,7 +81,9 @@ def compare(actual: Source, expected: Source, **keywords: Any) -> Result:
 def history(*sources: Source, **keywords: Any) -> Result:
     """Find the first bad and the last good of a run's checkpoints, and the likeliest cause."""
     options = HistoryOptions(**keywords)
-    return history_command.history(sources, options, load_config(options.config), LIBRARY)
+    return history_command.history(
+        sources, options, gate_config(options.config, options.ignore), LIBRARY
+    )
 
 
 @takes(ConditionOptions)

@@ -25,6 +25,7 @@ COMMANDS: dict[str, Command] = {
     "spectrum": diagnose.spectrum,
     "check": gates.check,
     "history": gates.history,
+    "explain": gates.explain,
     "compare": compare.compare,
     "regularize": transform.regularize,
     "precondition": transform.precondition,

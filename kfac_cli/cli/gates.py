@@ -12,7 +12,6 @@ from kfac_cli.cli.view import print_last_good, show
 from kfac_cli.commands.check.options import CheckOptions
 from kfac_cli.commands.history.options import HistoryOptions
 from kfac_cli.errors import KfacError
-from kfac_cli.options.declare import FilePath
 from kfac_cli.options.groups import Viewing
 from kfac_cli.report.content import Column
 from kfac_cli.report.result import Result
@@ -32,10 +31,10 @@ def check(sources: Sources, options: CheckOptions, view: Viewing) -> int:
     Shapes:  factors [d, d] or [k, d, d]. Any array is checked for NaN and Inf.
     Example: kfac check dump/ --damping 1e-3
     """
-    from kfac_cli.commands.check import command
+    from kfac_cli.commands.check import command, report
 
     run = partial(command.check, sources, options, runtime=COMMAND_LINE)
-    return _show_gate(view, command.COLUMNS, run, options.config)
+    return _show_gate(view, report.COLUMNS, run, options)
 
 
 def history(
@@ -58,27 +57,44 @@ def history(
     Shapes:  checkpoints as files or folders, with the model if it was saved.
     Example: kfac history run/ --html report.html
     """
+    from kfac_cli.commands.explain.registry import gate_config
     from kfac_cli.commands.history import command, report
-    from kfac_cli.options.config_file import load_config
 
     run = partial(command.history, sources, options, runtime=COMMAND_LINE)
     if last_good:
-        return print_last_good(run(load_config(options.config)))
+        return print_last_good(run(gate_config(options.config, options.ignore)))
     columns = report.LAYER_COLUMNS if options.layers else report.COLUMNS
-    return _show_gate(view, columns, run, options.config)
+    return _show_gate(view, columns, run, options)
+
+
+def explain(
+    *,
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="A rule or a hint.")] = None,
+    view: Viewing,
+) -> int:
+    """What a rule or a hint means, and what to do.
+
+    \b
+    With no name, it lists the rules of check and history, and compare's hints.
+    Example: kfac explain not-invertible
+    """
+    from kfac_cli.commands.explain import command
+
+    columns = command.COLUMNS if name is None else command.NAMED_COLUMNS
+    return show(view, columns, partial(command.explain, name))
 
 
 def _show_gate(
     view: Viewing,
     columns: Sequence[Column],
     command: Callable[["Config"], Result],
-    config_file: FilePath | None,
+    options: CheckOptions | HistoryOptions,
 ) -> int:
     """Run a command under its config, which may also say how the result is shown."""
-    from kfac_cli.options.config_file import load_config
+    from kfac_cli.commands.explain.registry import gate_config
 
     try:
-        config = load_config(config_file)
+        config = gate_config(options.config, options.ignore)
     except KfacError as error:
         return show(view, columns, partial(_fail, error), verdicts=True)
     filled = config.fill(view)

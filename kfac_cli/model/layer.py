@@ -184,6 +184,10 @@ class Layer:
         corrected = change(self.corrected) if self.corrected else None
         return replace(self, axes=axes, corrected=corrected)
 
+    def without_arrays(self) -> Self:
+        """Return its names, schedule and settings alone, which outlive the file that it lies in."""
+        return replace(self, axes=(), corrected=None, weight=None)
+
     def members(self) -> list["Layer"]:
         """Return a layer for each matrix of its stacks of covariances, or else itself alone."""
         if not self.covariances or self.covariances[0].array.ndim < 3:

@@ -77,6 +77,13 @@ class Histogram(NamedTuple):
     unresolved: float  # the share that is not above the noise floor, and so not in `counts`
 
 
+class Passage(NamedTuple):
+    """Prose under a heading, with an empty line between its paragraphs."""
+
+    heading: str
+    text: str
+
+
 class RunVerdict(NamedTuple):
     """What `history` concludes. Each is None where there is no such checkpoint."""
 
@@ -99,6 +106,7 @@ class Report:
     closing: Sequence[str] = ()
     values: Mapping[str, list[list[float]]] = field(default_factory=dict)
     histograms: Sequence[Histogram] = ()
+    passages: Sequence[Passage] = ()  # they stand in for the rows in the table
     findings: list[Finding] = field(default_factory=list)
     verdicts: bool = False  # do the findings stand in for the rows in the table?
     files: Mapping[str, str] = field(default_factory=dict)  # each source's path

@@ -2,9 +2,11 @@
 
 import io
 import itertools
+import textwrap
+from collections.abc import Sequence
 from typing import TextIO
 
-from kfac_cli.report.content import Column, Report, Row
+from kfac_cli.report.content import Column, Passage, Report, Row
 from kfac_cli.report.data import skipped_lines
 from kfac_cli.report.findings import write_findings
 from kfac_cli.report.grid import GAP, write_grid, write_record
@@ -12,6 +14,8 @@ from kfac_cli.report.histograms import write_histograms
 from kfac_cli.report.history import write_history
 from kfac_cli.report.terminal import Page, show
 from kfac_cli.text import log_safe, plain
+
+PROSE_WIDTH = 80
 
 
 def as_text(report: Report) -> str:
@@ -32,6 +36,8 @@ def write_table(report: Report, stream: TextIO, show_skipped: bool = False) -> N
         write_history(page, report)
     elif report.verdicts:
         write_findings(page, report)
+    elif report.passages:
+        _write_passages(page, report.passages)
     else:
         _write_rows(page, report)
     for name, values in report.values.items():
@@ -54,6 +60,19 @@ def _write_heading(page: Page, report: Report) -> None:
         page.paragraph(line, "bold" if is_title else "dim", hang="  ")
     for layout in report.layouts:
         page.paragraph(str(layout), "dim", hang="  ")
+
+
+def _write_passages(page: Page, passages: Sequence[Passage]) -> None:
+    for index, passage in enumerate(passages):
+        if index:
+            page.line()
+        page.line((passage.heading, "bold"))
+        for paragraph in passage.text.split("\n\n"):
+            # Prose is hard to read in long lines, even where there is room for them.
+            for line in textwrap.wrap(
+                paragraph, min(page.width, PROSE_WIDTH) - 2, break_on_hyphens=False
+            ):
+                page.line(f"  {line}")
 
 
 def _write_summary(page: Page, report: Report) -> None:

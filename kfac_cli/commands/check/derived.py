@@ -1,24 +1,17 @@
-"""Makes the cases of `check` for derived arrays, for layers under EK-FAC, and for missing ones."""
+"""Holds each derived array against its factor, and makes the cases of `check` for them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
-from kfac_cli.choices import Curvature, DampingMode
+from kfac_cli.choices import DampingMode
 from kfac_cli.commands.check.caveats import WHY_PARTIAL, WHY_SKIPPED
-from kfac_cli.commands.check.factors import place
-from kfac_cli.commands.check.subjects import (
-    Case,
-    CorrectedCase,
-    DerivedCase,
-    FactorCase,
-    MissingCase,
-)
-from kfac_cli.measuring.curvature import is_corrected, require_compatible, scale_problem
+from kfac_cli.commands.check.settings import derived_settings, recorded_damping
+from kfac_cli.commands.check.subjects import Case, DerivedCase, FactorCase
 from kfac_cli.measuring.jobs import run_each
 from kfac_cli.model.damping import Damping
 from kfac_cli.model.layer import Axis, Entry, Layer
-from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.numerics.derived.examine import (
     ROOT_COPIES,
     AxisArrays,
@@ -28,177 +21,143 @@ from kfac_cli.numerics.derived.examine import (
 )
 from kfac_cli.numerics.derived.verdicts import Partial, Verdict
 from kfac_cli.numerics.spectra.damping import split
-from kfac_cli.numerics.spectra.measure import measure_diagonal
+from kfac_cli.numerics.spectra.profile import Profile
 from kfac_cli.options.config import Config
-from kfac_cli.options.settings import Settings
 from kfac_cli.report.remarks import Message, Remark, Skipped
 from kfac_cli.runtime.workers import Job, Workers
 from kfac_cli.sources.factors import Found
-from kfac_cli.sources.selection import Selection
 from kfac_cli.text import count, some
 
-
-def _settings(config: Config, block: Layer, *entries: Entry) -> Settings:
-    names = [block.name] * block.is_layer + [entry.name for entry in entries]
-    return config.settings(names, block.model_name)
+# The bytes that examining a basis holds for each of its entries: it and its factor, in float64.
+BASIS_BYTES = 16
 
 
-def under_ekfac(found: Found, config: Config, curvature: Curvature | None) -> dict[Entry, Settings]:
-    """The corrected eigenvalues that stand for their layers, each with that layer's settings."""
-    chosen = {}
-    for entry, block in found.derived.items():
-        if entry is block.corrected:
-            settings = _settings(config, block, *block.entries)
-            require_compatible(curvature, settings.damping_mode)
-            if is_corrected(block, curvature, settings.damping_mode):
-                amount = block.library.damping if block.library else None
-                recorded = Settings(None if amount is None else Damping(amount))
-                chosen[entry] = recorded.under(settings)._replace(damping_mode=DampingMode.EXACT)
-    return chosen
+class Examination(NamedTuple):
+    """One job, which gives a verdict for each of some derived arrays, by their role."""
+
+    layer: Layer
+    entries: dict[str, Entry]
+    job: Job[dict[str, Verdict]]
+
+    @property
+    def first(self) -> Entry:
+        """The array that stands for the job."""
+        return next(iter(self.entries.values()))
 
 
 def derived_cases(
     found: Found, factors: Sequence[Case], config: Config, workers: Workers
 ) -> tuple[list[DerivedCase], list[Remark]]:
+    """Return the cases of the derived arrays in `found`. `factors` are their factors' cases."""
+    by_key = {case.key: case.profile for case in factors if isinstance(case, FactorCase)}
     profiles = {
-        (x.source, x.name): x.measured.profile for x in factors if isinstance(x, FactorCase)
+        layer: [by_key[entry.key] for entry in layer.covariances if entry.key in by_key]
+        for layer in dict.fromkeys(found.derived.values())
     }
-    jobs, roles = dict[Entry, Job[dict[str, Verdict]]](), dict[Entry, dict[str, Entry]]()
+    examinations = [
+        examination
+        for layer in profiles
+        for examination in _examinations(layer, found.derived, profiles[layer], config)
+    ]
     # A root takes factorisations, where a basis takes little more than reading it.
-    root_jobs = dict[Entry, Job[dict[str, Verdict]]]()
-    for block in dict.fromkeys(found.derived.values()):
-        # A plain file's types are all that is known of how it was made.
-        base = Recipe(
-            block.schedule,
-            solver="float32" if block.library else "float64",
-            summed_in=block.summed_in,
-        )
-        means = [profiles[x.key].mean_eigenvalue for x in block.covariances if x.key in profiles]
-        for part in block.axes:
-            if held := {
-                r: x for r, x in vars(part).items() if x in part.derived and x in found.derived
-            }:
-                first = next(iter(held.values()))
-                recipe = base._replace(
-                    exponent=part.exponent,
-                    packing=part.packing,
-                    precision=_settings(config, block, *held.values()).precision,
-                )
-                run = partial(
-                    examine_axis, AxisArrays.of(part), _damped(recipe, block, part, means)
-                )
-                roles[first] = held
-                if "inverse" in held:
-                    width = first.array.shape[-1]
-                    root_jobs[first] = Job(run, first.array.label, width, copies=ROOT_COPIES)
-                else:
-                    jobs[first] = Job(run, first.array.label, held=16 * first.array.size)
-        if (entry := block.corrected) and entry in found.derived:
-            widths = tuple(
-                x.array.shape[-1]
-                for p in block.weight_axes
-                if (x := p.eigenvectors or p.covariance)
-            )
-            shape = widths if block.is_layer and len(widths) == 2 else None
-            recipe = base._replace(precision=_settings(config, block, entry).precision)
-            run = partial(
-                examine_corrected, entry.array, shape, [x.array for x in block.covariances], recipe
-            )
-            jobs[entry], roles[entry] = Job(run, entry.array.label), {"corrected": entry}
-    verdicts, remarks = run_each(jobs, workers, "Examining", reading=True)
-    of_roots, errors = run_each(root_jobs, workers, "Examining")
-    verdicts |= of_roots
+    root_jobs = {x.first: x.job for x in examinations if "inverse" in x.entries}
+    other_jobs = {x.first: x.job for x in examinations if "inverse" not in x.entries}
+    verdicts, remarks = run_each(other_jobs, workers, "Examining", reading=True)
+    root_verdicts, errors = run_each(root_jobs, workers, "Examining")
+    verdicts |= root_verdicts
     remarks += errors
+
     cases = []
-    for first in filter(verdicts.__contains__, roles):
-        by_role = verdicts[first]
-        block = found.derived[first]
-        known = [profiles[x.key] for x in block.covariances if x.key in profiles]
-        sound = bool(known) and not any(profile.bad.total for profile in known)
-        for role, entry in roles[first].items():
-            verdict = by_role[role]
+    for examination in examinations:
+        layer = examination.layer
+        are_finite = not any(profile.bad.total for profile in profiles[layer])
+        if examination.first not in verdicts:
+            continue
+        for role, entry in examination.entries.items():
+            verdict = verdicts[examination.first][role]
             if verdict.skipped:
                 remarks.append(Skipped(*entry.key, WHY_SKIPPED[verdict.skipped]))
-            else:
-                settings = _settings(config, block, entry)
-                cases.append(
-                    DerivedCase(
-                        *entry.key, settings, role, entry.array, verdict, sound, **place(block)
-                    )
-                )
+                continue
+            case = DerivedCase(
+                source=entry.source,
+                name=entry.name,
+                settings=derived_settings(config, layer, [entry]),
+                layer=layer,
+                role=role,
+                array=entry.array,
+                verdict=verdict,
+                sound_factors=bool(profiles[layer]) and are_finite,
+            )
+            cases.append(case)
     return cases, [*remarks, *_partly_judged(cases)]
 
 
-def _damped(recipe: Recipe, block: Layer, part: Axis, means: list[float]) -> Recipe:
-    """A K-FAC library takes an inverse with the damping that it records."""
-    library = block.library
-    if not (library and part.inverse) or block.schedule.lags or block.schedule.epsilon is None:
-        return recipe
-    shift = library.damping if part.damping is None else part.damping
-    if shift is not None and library.mode is DampingMode.PI:
-        shifts = (
-            split(Damping(shift), library.mode, means[0], means[1], library.least_shift)
-            if means[1:]
-            else None
+def _examinations(
+    layer: Layer, selected: Mapping[Entry, Layer], factors: Sequence[Profile], config: Config
+) -> Iterator[Examination]:
+    """Yield the work on the `selected` derived arrays of `layer`, whose `factors` are measured."""
+    # A plain file's types are all that is known of how it was made.
+    solver = "float32" if layer.library else "float64"
+    common = Recipe(layer.schedule, solver=solver, summed_in=layer.summed_in)
+    for axis in layer.axes:
+        entries = {role: x for role, x in axis.derived_by_field.items() if x in selected}
+        if not entries:
+            continue
+        recipe = common._replace(
+            schedule=layer.schedule._replace(epsilon=_epsilon(layer, axis, factors)),
+            exponent=axis.exponent,
+            packing=axis.packing,
+            precision=derived_settings(config, layer, list(entries.values())).precision,
         )
-        shift = shifts and (shifts.a if part.side == "A" else shifts.g)
-    return recipe._replace(schedule=block.schedule._replace(epsilon=shift))
+        run = partial(examine_axis, AxisArrays.of(axis), recipe)
+        array = next(iter(entries.values())).array
+        if "inverse" in entries:
+            job = Job(run, array.label, width=array.shape[-1], copies=ROOT_COPIES)
+        else:
+            job = Job(run, array.label, held=BASIS_BYTES * array.size)
+        yield Examination(layer, entries, job)
+    if layer.corrected and layer.corrected in selected:
+        entry = layer.corrected
+        recipe = common._replace(precision=derived_settings(config, layer, [entry]).precision)
+        covariances = [covariance.array for covariance in layer.covariances]
+        run = partial(examine_corrected, entry.array, _weight_shape(layer), covariances, recipe)
+        yield Examination(layer, {"corrected": entry}, Job(run, entry.array.label))
 
 
-def _partly_judged(cases: list[DerivedCase]) -> Iterator[Remark]:
-    names = defaultdict[Partial | None, list[str]](list)
+def _weight_shape(layer: Layer) -> tuple[int, ...] | None:
+    """Return [out, in] of a K-FAC layer, if its bases or factors give both."""
+    matrices = [axis.eigenvectors or axis.covariance for axis in layer.weight_axes]
+    widths = tuple(matrix.array.shape[-1] for matrix in matrices if matrix)
+    return widths if layer.is_layer and len(widths) == 2 else None
+
+
+def _epsilon(layer: Layer, axis: Axis, factors: Sequence[Profile]) -> float | None:
+    """Return what was added to the factor before it was inverted, or None if that is unknown.
+
+    An optimiser's schedule has it. A K-FAC library inverts with the damping that it records.
+    """
+    library = layer.library
+    if not (library and axis.inverse) or layer.schedule.lags or layer.schedule.epsilon is None:
+        return layer.schedule.epsilon
+    damping = recorded_damping(layer) if axis.damping is None else Damping(axis.damping)
+    if damping is None:
+        return None
+    if library.mode is not DampingMode.PI:
+        return damping.amount
+    if len(factors) < 2:
+        return None
+    mean_a, mean_g = (factor.mean_eigenvalue for factor in factors)
+    shifts = split(damping, library.mode, mean_a, mean_g, library.least_shift)
+    return shifts.a if axis.side == "A" else shifts.g
+
+
+def _partly_judged(cases: Sequence[DerivedCase]) -> Iterator[Remark]:
+    """Yield a note for each reason why some arrays could not be held against their factors."""
+    names: defaultdict[Partial, list[str]] = defaultdict(list)
     for case in cases:
-        names[case.verdict.partial].append(case.name)
-    for why, which in names.items():
-        if why:
-            yield Message(
-                "note",
-                f"{count(len(which), 'derived array')} judged only in part, as {WHY_PARTIAL[why]}: "
-                f"{some(which, 3)}.",
-            )
-
-
-def corrected_cases(
-    chosen: dict[Entry, Settings], found: Found, cases: Sequence[Case], workers: Workers
-) -> tuple[list[CorrectedCase], list[Remark]]:
-    jobs, remarks, members = {}, list[Remark](), defaultdict[Entry, list[Case]](list)
-    for entry, x in chosen.items():
-        if problem := scale_problem(found.derived[entry], x.damping):
-            remarks.append(Message("error", problem))
-        elif entry.array.size and (x.damping is not None or x.max_condition):
-            jobs[entry] = Job(
-                partial(measure_diagonal, entry.array, x.precision), entry.array.label
-            )
-    for case in cases:
-        if (
-            case.block
-            and case.block.corrected
-            and (isinstance(case, FactorCase) or getattr(case, "role", "") == "corrected")
-        ):
-            members[case.block.corrected].append(case)
-    measured, errors = run_each(jobs, workers)
-    return [
-        CorrectedCase(entry.source, block.name, chosen[entry], x, members[entry], **place(block))
-        for entry, x in measured.items()
-        if x.extremes and (block := found.derived[entry])
-    ], remarks + errors
-
-
-def missing_cases(
-    snapshots: Sequence[Snapshot], selection: Selection, config: Config
-) -> Iterator[MissingCase]:
-    for snapshot in snapshots:
-        # What could not be read is trouble of its own, and is not absent.
-        unread = {problem.name for problem in snapshot.problems}
-        for block in snapshot.layers if any(b.entries for b in snapshot.layers) else ():
-            absent = tuple(name for name in block.absent if name not in unread)
-            if absent and selection.covers(block, *absent):
-                settings = config.settings([block.name, *absent], block.model_name)
-                yield MissingCase(
-                    snapshot.source,
-                    block.name,
-                    settings,
-                    absent,
-                    not block.covariances,
-                    **place(block),
-                )
+        if case.verdict.partial:
+            names[case.verdict.partial].append(case.name)
+    for reason, which in names.items():
+        arrays = count(len(which), "derived array")
+        text = f"{arrays} judged only in part, as {WHY_PARTIAL[reason]}: {some(which, 3)}."
+        yield Message("note", text)

@@ -1,9 +1,8 @@
-"""What the rules look at, and the shape of a rule."""
+"""What the rules of `check` look at: an array or a layer, with what was measured of it."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
 from kfac_cli.choices import DampingMode
 from kfac_cli.model.arrays import LazyArray
@@ -11,116 +10,202 @@ from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.model.layer import Layer
 from kfac_cli.numerics.derived.verdicts import Verdict
 from kfac_cli.numerics.finite import BadValues
-from kfac_cli.numerics.spectra.damping import KroneckerProduct, Shifts
+from kfac_cli.numerics.spectra.damping import KroneckerProduct, Shifts, working_damping
 from kfac_cli.numerics.spectra.measurements import Conditioning, Measurements
+from kfac_cli.numerics.spectra.profile import Profile
 from kfac_cli.options.settings import Settings
-from kfac_cli.report.content import Severity
+from kfac_cli.report.content import RowKey
 
 
-@dataclass
+@dataclass(kw_only=True, eq=False)
 class Case:
+    """Something that is judged, with the settings that hold for it."""
+
     source: str
     name: str
     settings: Settings
-    block: Layer | None = field(default=None, kw_only=True)
-    layer: str | None = field(default=None, kw_only=True)  # its name in the user's model
+    layer: Layer | None = None  # the one that it is, or is a part of
+
+    @property
+    def key(self) -> RowKey:
+        """Its source and name."""
+        return self.source, self.name
+
+    @property
+    def model_name(self) -> str | None:
+        """The module or parameter of the user's model that it belongs to."""
+        return self.layer.model_name if self.layer else None
 
     @property
     def in_optimiser(self) -> bool:
-        """Is it Shampoo's or the like, built from a parameter's gradients with no hooks?"""
-        return bool(self.block and self.block.schedule.lags and not self.block.is_layer)
+        """Whether it is Shampoo's or the like, built from a parameter's gradients with no hooks."""
+        return bool(self.layer and self.layer.schedule.lags and not self.layer.is_layer)
 
     @property
-    def parts(self) -> list["Case"]:
-        """The cases whose rows a finding on this one counts against."""
-        return [self]
+    def row_keys(self) -> list[RowKey]:
+        """The rows that a finding on it counts against."""
+        return [self.key]
 
 
-@dataclass
+@dataclass(kw_only=True, eq=False)
 class ArrayCase(Case):
-    """An array that is not a factor."""
+    """An array that is no curvature, and is only searched for NaN and Inf."""
 
     dtype: str
     bad: BadValues
-    quiet: bool  # it gets a row only if it fails
+    quiet: bool = False  # it gets a row only if it fails
+    owner: str | None = None  # its `model_name`, since it is in no layer
+
+    @property
+    def model_name(self) -> str | None:
+        return self.owner
 
 
-@dataclass
+@dataclass(kw_only=True, eq=False)
+class WeightCase(Case):
+    """A matrix that stood where a factor might, and is probably a weight."""
+
+    profile: Profile
+
+
+@dataclass(kw_only=True, eq=False)
 class DerivedCase(Case):
+    """A basis, eigenvalues or a root, after it was held against its factor."""
+
     role: str  # a field of Axis, or "corrected"
     array: LazyArray
     verdict: Verdict
     sound_factors: bool  # it has factors beside it, and they are finite
 
 
-@dataclass
+@dataclass(kw_only=True, eq=False)
 class MissingCase(Case):
+    """A layer that lacks arrays which its fellows have."""
+
     absent: tuple[str, ...]
-    whole: bool  # none of its factors is there
 
 
-@dataclass
-class MatrixCase(Case):
-    """Something that is damped as M + L I."""
+@dataclass(kw_only=True, eq=False)
+class DampedCase(Case, ABC):
+    """Curvature that an optimiser may damp and invert."""
+
+    @property
+    @abstractmethod
+    def sides(self) -> list["MatrixCase"]:
+        """The matrices whose Kronecker product it is: A and G, or itself alone."""
+
+    @property
+    @abstractmethod
+    def mean_eigenvalue(self) -> float:
+        """Its trace over its width, which a relative damping is a share of."""
+
+    @property
+    @abstractmethod
+    def damped(self) -> Conditioning:
+        """Its conditioning once its damping is added."""
+
+    @property
+    @abstractmethod
+    def is_inverted(self) -> bool:
+        """Whether this is what the optimiser inverts: a factor, or else a whole layer."""
+
+    @abstractmethod
+    def working_damping(self, relative: bool) -> Damping | None:
+        """Return a round damping that makes it positive definite, if one of that kind does."""
+
+    @property
+    def damping(self) -> float:
+        """L, which is 0 where no damping is known."""
+        return (self.settings.damping or NO_DAMPING).shift(self.mean_eigenvalue)
+
+    @property
+    def rank(self) -> int | None:
+        """How many of its eigenvalues are beyond rounding, or None if they were not counted."""
+        rank = 1
+        for side in self.sides:
+            if side.measured.rank is None:
+                return None
+            rank *= side.measured.rank
+        return rank
+
+
+@dataclass(kw_only=True, eq=False)
+class MatrixCase(DampedCase):
+    """A matrix M [n, n] that is damped as M + L I."""
 
     measured: Measurements
 
-    @cached_property
-    def damping(self) -> float:
-        return (self.settings.damping or NO_DAMPING).shift(self.measured.profile.mean_eigenvalue)
-
-    @cached_property
-    def damped(self) -> Conditioning:
-        return self.measured.damped(self.damping)
+    @property
+    def profile(self) -> Profile:
+        """What one pass over M gave."""
+        return self.measured.profile
 
     @property
     def sides(self) -> list["MatrixCase"]:
         return [self]
 
     @property
-    def rank(self) -> int | None:
-        return self.measured.rank
+    def mean_eigenvalue(self) -> float:
+        return self.profile.mean_eigenvalue
+
+    @cached_property
+    def damped(self) -> Conditioning:
+        return self.measured.damped(self.damping)
+
+    @property
+    def is_inverted(self) -> bool:
+        return True
+
+    def working_damping(self, relative: bool) -> Damping | None:
+        return working_damping(self.measured, relative)
 
 
-@dataclass
+@dataclass(kw_only=True, eq=False)
 class FactorCase(MatrixCase):
-    weight: bool
+    """One covariance."""
+
     stacked: bool  # it is one of several that make up a whole
     # Under pi and exact damping and EK-FAC, what is inverted is the layer and not each factor.
     judged_as_layer: bool = False
-    within: "LayerCase | None" = field(default=None, repr=False, compare=False)
+    within: "LayerCase | None" = field(default=None, repr=False)
+
+    @property
+    def is_inverted(self) -> bool:
+        return not self.judged_as_layer
 
 
-@dataclass
+@dataclass(kw_only=True, eq=False)
 class CorrectedCase(MatrixCase):
     """A layer under EK-FAC, whose matrix is the diagonal one of its corrected eigenvalues."""
 
-    members: list[Case]
+    members: list[Case]  # its factors and its corrected eigenvalues
 
     @property
-    def parts(self) -> list[Case]:
-        return self.members
+    def row_keys(self) -> list[RowKey]:
+        return [member.key for member in self.members]
 
 
-@dataclass
+@dataclass(kw_only=True, eq=False)
 class StackCase(Case):
+    """A whole stack [k, n, n], of which every member was measured."""
+
     members: list[FactorCase]
 
     @property
-    def parts(self) -> list[Case]:
-        return list(self.members)
+    def row_keys(self) -> list[RowKey]:
+        return [member.key for member in self.members]
 
 
-@dataclass
-class LayerCase(Case):
-    """A layer whose factors are both symmetric and finite."""
+@dataclass(kw_only=True, eq=False)
+class LayerCase(DampedCase):
+    """A layer G (x) A whose factors are both symmetric and finite."""
 
     a: FactorCase
     g: FactorCase
 
     @property
-    def parts(self) -> list[Case]:
-        return [self.a, self.g]
+    def row_keys(self) -> list[RowKey]:
+        return [self.a.key, self.g.key]
 
     @property
     def sides(self) -> list[MatrixCase]:
@@ -128,58 +213,29 @@ class LayerCase(Case):
 
     @property
     def product(self) -> KroneckerProduct:
+        """G (x) A, as the measurements of its factors."""
         return KroneckerProduct(self.a.measured, self.g.measured)
 
-    @cached_property
-    def damping(self) -> float:
-        return (self.settings.damping or NO_DAMPING).shift(self.product.mean_eigenvalue)
+    @property
+    def mean_eigenvalue(self) -> float:
+        return self.product.mean_eigenvalue
 
     @property
     def shifts(self) -> Shifts:
+        """What its damping adds to A, to G and to their product."""
         if self.settings.mode is DampingMode.FACTOR:
             return Shifts(self.a.damping, self.g.damping)
-        library = self.block and self.block.library
-        return self.product.shifts(
-            Damping(self.damping), self.settings.mode, library.least_shift if library else 0.0
-        )
+        library = self.layer.library if self.layer else None
+        least = library.least_shift if library else 0.0
+        return self.product.shifts(Damping(self.damping), self.settings.mode, least)
 
     @cached_property
     def damped(self) -> Conditioning:
         return self.product.damped(self.shifts)
 
     @property
-    def rank(self) -> int | None:
-        return None if self.a.rank is None or self.g.rank is None else self.a.rank * self.g.rank
+    def is_inverted(self) -> bool:
+        return self.settings.mode is not DampingMode.FACTOR
 
-
-def inverted(case: Case) -> MatrixCase | LayerCase | None:
-    """`case`, if it is what the optimiser inverts: a factor, or else a layer."""
-    if isinstance(case, LayerCase):
-        return None if case.settings.mode is DampingMode.FACTOR else case
-    if isinstance(case, FactorCase) and case.judged_as_layer:
-        return None
-    return case if isinstance(case, MatrixCase) else None
-
-
-class Hit(NamedTuple):
-    """A rule firing. `remedy` and `severity` replace the rule's own where they are given."""
-
-    evidence: str
-    cause: str
-    remedy: str | None = None
-    severity: Severity | None = None
-    damping: float | None = None
-    relative_damping: float | None = None
-    rank: int | None = None
-    gravity: float = 0.0  # of one rule's findings, the gravest comes first
-
-
-class Rule(ABC):
-    name: str
-    severity: Severity
-    remedy = ""
-    sees_weights = False
-
-    @abstractmethod
-    def test(self, case: Case) -> Hit | None:
-        """The evidence and likely cause, if the rule fires on `case`."""
+    def working_damping(self, relative: bool) -> Damping | None:
+        return self.product.working_damping(self.settings.mode, relative)

@@ -1,31 +1,46 @@
-"""The rules of `history`, which judge a run against its own past."""
+"""Applies the rules of `history` to a run."""
 
-from typing import NamedTuple
+from dataclasses import replace
 
-from kfac_cli.commands.history.rules.breaks import non_finite, restarted
-from kfac_cli.commands.history.rules.growth import Growth
-from kfac_cli.commands.history.rules.stillness import frozen, no_gradient, stale
-from kfac_cli.commands.history.run import Run, Track
-from kfac_cli.commands.history.signs import Sign
+from kfac_cli.commands.history import rules
+from kfac_cli.commands.history.rule import HistoryRule, RunCase
+from kfac_cli.commands.history.run import Run
+from kfac_cli.rules.explained import defined_in
+from kfac_cli.rules.rule import Need
 
-
-class Judgement(NamedTuple):
-    signs: list[Sign]  # by checkpoint, and there the likeliest cause first
-    scores: dict[tuple[Track, int], float]  # how unusual each layer's growth is; 1 is the limit
+RULES: list[HistoryRule] = defined_in(rules, HistoryRule)  # type: ignore[type-abstract]
 
 
-def judge(run: Run) -> Judgement:
-    # After a lost state everything else looks odd, so nothing is compared across one.
-    signs = [*restarted(run)]
-    restarts = {sign.at for sign in signs}
-    growth = Growth(run, restarts)
-    signs += growth.signs()
-    spiked = {mark for sign in signs if sign.rule == "blow-up" for mark in sign.marks}
-    signs += [x._replace(after=growth.began_after(x.at, x.track)) for x in non_finite(run)]
-    signs += [*frozen(run, restarts), *no_gradient(run, restarts, spiked)]
-    # A layer that freezes between two checkpoints first shows by the refresh that it missed.
-    freezing = {(sign.track, sign.at - 1) for sign in signs if sign.rule == "frozen"}
-    signs += [sign for sign in stale(run, restarts) if (sign.track, sign.at) not in freezing]
-    return Judgement(
-        sorted(signs, key=lambda x: (x.at, x.severity != "error", x.order)), growth.scores()
-    )
+def judge(run: Run) -> RunCase:
+    """Return `run` with its signs: by checkpoint, and there the likeliest cause first.
+
+    Each sign has its rule's name, a severity and an order, and its whole advice as its `cause`.
+    """
+    case = RunCase(run)
+    lacking = unmet_needs(run)
+    for rule in RULES:
+        if not rule.needs.isdisjoint(lacking):
+            continue
+        case.signs += [
+            replace(
+                sign,
+                rule=rule.name,
+                severity=sign.severity or rule.severity,
+                cause=rule.advice(sign),
+                order=rule.order if sign.order is None else sign.order,
+            )
+            for sign in rule.hits(case)
+        ]
+    case.signs.sort(key=lambda x: (x.at, x.severity != "error", x.order, -x.gravity))
+    return case
+
+
+def unmet_needs(run: Run) -> list[Need]:
+    """Return what some rule needs, and these checkpoints do not hold."""
+    axes = [axis for point in run.points for axis in point.axes]
+    held = {
+        Need.COUNTERS: any(point.counter is not None for point in run.points),
+        Need.FACTORS: bool(axes),
+        Need.DERIVED: any(axis.derived_same is not None for axis in axes),
+    }
+    return [need for need, is_held in held.items() if not is_held]

@@ -1,35 +1,69 @@
 """Tells when the checkpoints of two runs have been taken for those of one."""
 
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 from statistics import median
 
+from kfac_cli.commands.history.rule import RunCase
 from kfac_cli.commands.history.run import Checkpoint, Run
+from kfac_cli.errors import SourceError
 
 # Unit vectors that have nothing to do with each other lie sqrt(2) apart.
-UNRELATED, RELATED = 1.25, 0.7
+UNRELATED = 1.25
+RELATED = 0.7
+# Of the distance to the last checkpoint, the share under which the one before it is plainly nearer.
+NEARER = 0.8
 
 
-def mixed(run: Run, explained: set[int]) -> str | None:
-    """The evidence, if there is some. A fault at the `explained` checkpoints changes much, too."""
-    checkpoints = run.checkpoints
-    for at, (old, new) in enumerate(pairwise(checkpoints), 1):
+def two_runs(evidence: str) -> SourceError:
+    """Return the error for checkpoints that `evidence` shows to be of two runs."""
+    return SourceError(
+        f"these checkpoints are of two runs: {evidence}. Give one run's checkpoints, by a glob or "
+        "in a folder of their own."
+    )
+
+
+def require_one_run(case: RunCase) -> None:
+    """Raise SourceError if the checkpoints cannot be those of one run."""
+    signs = case.found_by("blow-up") + case.found_by("non-finite")
+    upheavals = {mark.at for sign in signs for mark in sign.marks}
+    if evidence := _evidence(case.run, upheavals):
+        raise two_runs(evidence)
+
+
+def _evidence(run: Run, upheavals: Collection[int]) -> str | None:
+    """Return why these checkpoints cannot be of one run, or None if they can.
+
+    `upheavals` are the places of the checkpoints where a fault explains a great change.
+    """
+    for at, (old, new) in enumerate(pairwise(run.checkpoints), 1):
         both = f"{old.source} and {new.source}"
         if old.libraries != new.libraries:
             return f"{both} were written by different optimisers"
-        if not new.shared:
+        if not new.shares_layers:
             return f"{both} have no layer in common"
-        near, far = new.distances
-        if not new.by_weights or near is None or near < UNRELATED or at in explained:
-            continue
-        # Early training can remake the weights, so the rest of the run must have been steady.
-        others = [x.distances[0] for x in checkpoints[1:] if x is not new and x.distances[0]]
-        if (far is not None and far < RELATED) or (at > 1 and others and median(others) < RELATED):
+        if at not in upheavals and _has_foreign_weights(run.checkpoints, at):
             return f"the weights of {both} are unrelated"
-    if _alternate(checkpoints[2:]) and not explained:
+    if not upheavals and _alternate(run.checkpoints[2:]):
         return "each checkpoint is nearer to the one before the last than to the last"
     return None
 
 
-def _alternate(checkpoints: list[Checkpoint]) -> bool:
-    pairs = (checkpoint.distances for checkpoint in checkpoints)
-    return len(checkpoints) > 1 and all(near and far and far < 0.8 * near for near, far in pairs)
+def _has_foreign_weights(checkpoints: Sequence[Checkpoint], at: int) -> bool:
+    """Return whether its weights have nothing to do with the last ones, in a run that is steady."""
+    new = checkpoints[at]
+    if not new.by_weights or new.distance is None or new.distance < UNRELATED:
+        return False
+    if new.second_distance is not None and new.second_distance < RELATED:
+        return True
+    # Early training can remake the weights, so the rest of the run must have been steady.
+    others = [x.distance for x in checkpoints if x is not new and x.distance]
+    return at > 1 and bool(others) and median(others) < RELATED
+
+
+def _alternate(checkpoints: Sequence[Checkpoint]) -> bool:
+    """Return whether they come from two runs in turns."""
+    return len(checkpoints) > 1 and all(
+        x.distance and x.second_distance and x.second_distance < NEARER * x.distance
+        for x in checkpoints
+    )

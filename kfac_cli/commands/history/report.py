@@ -1,18 +1,18 @@
 """Turns the signs in a run into its verdict, rows and findings."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-from kfac_cli.commands.history.judge import Judgement
-from kfac_cli.commands.history.run import Run, Track
-from kfac_cli.commands.history.signs import Sign
+from kfac_cli.commands.history.judge import RULES, unmet_needs
+from kfac_cli.commands.history.options import HistoryOptions
+from kfac_cli.commands.history.rule import Mark, Sign
+from kfac_cli.commands.history.run import Checkpoint, Run
 from kfac_cli.options.config import Config
-from kfac_cli.report.chart import Chart, Lane
 from kfac_cli.report.content import Column, Finding, Row, RunVerdict
-from kfac_cli.report.remarks import Message, Remark
+from kfac_cli.report.remarks import Message, Remark, troubled
 from kfac_cli.report.result import Result
-from kfac_cli.spelling import option
+from kfac_cli.rules.gate import Gate
+from kfac_cli.rules.rule import Need
 from kfac_cli.text import count
 
 COLUMNS = (
@@ -29,122 +29,139 @@ LAYER_COLUMNS = (
     Column("weight_norm", "weight norm"),
     Column("change", "change"),
 )
-Marks = dict[tuple[Track | None, int], list[Sign]]
+LACKING = {
+    Need.COUNTERS: "no step counter is saved",
+    Need.FACTORS: "there are no factors",
+    Need.DERIVED: "no bases or roots are saved",
+}
+
+
+def without_ignored(signs: Sequence[Sign], config: Config) -> list[Sign]:
+    """Return the signs whose rule is not switched off, for the run or for their layer."""
+    kept = []
+    for sign in signs:
+        settings = config.settings()
+        if track := sign.track:
+            settings = config.settings([track.layer.name, *track.arrays], track.layer.model_name)
+        if sign.rule not in settings.ignore:
+            kept.append(sign)
+    return kept
+
+
+def by_mark(signs: Sequence[Sign]) -> defaultdict[Mark, list[Sign]]:
+    """Return the signs that show in each layer at each checkpoint, and there in the whole run."""
+    marked: defaultdict[Mark, list[Sign]] = defaultdict(list)
+    for sign in signs:
+        marks = [Mark(sign.track, sign.at), *sign.marks]
+        for mark in dict.fromkeys(marks + [Mark(None, at) for _, at in marks]):
+            marked[mark].append(sign)
+    return marked
 
 
 def report(
     run: Run,
-    judgement: Judgement,
-    remarks: list[Remark],
+    signs: Sequence[Sign],
+    remarks: Sequence[Remark],
+    options: HistoryOptions,
     config: Config,
-    layers: bool,
-    strict: bool,
-    drawn: bool,
 ) -> Result:
-    def ignored(sign: Sign) -> bool:
-        if sign.track is None:
-            return sign.rule in config.settings([]).ignore
-        names = [sign.track.name, *sign.track.arrays]
-        return sign.rule in config.settings(names, sign.track.layer).ignore
-
-    signs, checkpoints = [x for x in judgement.signs if not ignored(x)], run.checkpoints
-    errors = [sign for sign in signs if sign.severity == "error"]
-    good = min((sign.after for sign in errors), default=len(checkpoints) - 1)
-    last_good = checkpoints[good] if good >= 0 else None
-    marks: Marks = defaultdict(list)
-    for sign in signs:
-        for track, at in dict.fromkeys([(sign.track, sign.at), *sign.marks]):
-            marks[track, at].append(sign)
-            marks[None, at].append(sign)
-    tracks = [track for track in run.tracks.values() if track.listed]
-    rows = [_row(run, at, marks[None, at]) for at in range(len(checkpoints))]
-    result = Result(
-        "history",
-        LAYER_COLUMNS if layers else COLUMNS,
-        {
-            "layers": layers,
-            "strict": strict,
-            "config": config.path,
-            "ignore": config.settings([]).ignore,
-        },
-        _layer_rows(run, tracks, marks) if layers else rows,
-        [*remarks, *_unjudged(run, tracks)],
-        findings=[_finding(run, sign, layers) for sign in signs],
-        verdicts=True,
-        files={x.source: x.source for x in checkpoints},
-        strict=strict,
-        gate_failed=bool(errors or (strict and signs)),
-        chart=_chart(run, judgement, marks) if drawn else None,
-        run=RunVerdict(
-            checkpoints[errors[0].at].step if errors else None,
-            last_good.step if last_good else None,
-            last_good.source if last_good else None,
-        ),
-    )
-    kept = (
-        f"step {last_good.step} ({last_good.source})"
-        if last_good
-        else "none; the fault is older than the first checkpoint"
-    )
-    opening = (
-        f"First bad checkpoint: step {result.first_bad}."
-        if errors
-        else "No checkpoint has an error."
-    )
-    severities = Counter(sign.severity for sign in signs)
-    verdict = "Incomplete" if result.errors else "Failed" if result.gate_failed else "Passed"
-    verdict += f" ({option('strict', True)})" * bool(strict and signs and not errors)
-    closing = (
-        f"{verdict}: {count(severities['error'], 'error')}, "
-        f"{count(severities['warning'], 'warning')}."
-    )
-    closing += f" Checked {count(len(tracks), 'layer')} in {count(len(checkpoints), 'checkpoint')}."
-    return replace(result, heading=[f"{opening} Last good: {kept}"], closing=[closing])
-
-
-def _row(run: Run, at: int, signs: list[Sign]) -> Row:
-    status = min((sign.severity for sign in signs), default="ok")
-    rules = " ".join(dict.fromkeys(sign.rule for sign in signs)) or None
-    return {
-        "source": run.checkpoints[at].source,
-        "step": run.checkpoints[at].step,
-        "status": status,
-        "rules": rules,
+    """Return the result of `history`."""
+    verdict = _verdict(run, signs)
+    findings = [_finding(run, sign, options.layers) for sign in signs]
+    gate = Gate(findings, bool(options.strict), incomplete=troubled(remarks))
+    layers = count(sum(track.has_row for track in run.tracks), "layer")
+    checkpoints = count(len(run.checkpoints), "checkpoint")
+    parameters = {
+        "layers": options.layers,
+        "strict": gate.strict,
+        "config": config.path,
+        "ignore": config.settings().ignore,
     }
-
-
-def _layer_rows(run: Run, tracks: list[Track], marks: Marks) -> list[Row]:
-    points = sorted(
-        ((point, track) for track in tracks for point in track.points), key=lambda x: x[0].at
+    return Result(
+        "history",
+        LAYER_COLUMNS if options.layers else COLUMNS,
+        parameters,
+        _layer_rows(run, signs) if options.layers else _rows(run, signs),
+        [*remarks, *_unjudged(run)],
+        heading=[_headline(verdict)],
+        closing=[*gate.pointer, f"{gate.verdict} Checked {layers} in {checkpoints}."],
+        findings=findings,
+        verdicts=True,
+        files={checkpoint.source: checkpoint.source for checkpoint in run.checkpoints},
+        strict=gate.strict,
+        gate_failed=gate.failed,
+        run=verdict,
     )
-    return [
-        _row(run, point.at, marks.get((track, point.at), []))
-        | {"layer": track.layer, "name": track.name, "trace": point.trace}
-        | {"weight_norm": point.weight_norm, "change": point.change}
-        for point, track in points
-    ]
 
 
-def _finding(run: Run, sign: Sign, layers: bool) -> Finding:
-    checkpoint, track = run.checkpoints[sign.at], sign.track
-    marked = [x.name for x, at in [(track, sign.at), *sign.marks] if x and at == sign.at]
-    rows = tuple((checkpoint.source, name) for name in (dict.fromkeys(marked) if layers else [""]))
-    name, layer = (track.name, track.layer) if track else ("", None)
+def _verdict(run: Run, signs: Sequence[Sign]) -> RunVerdict:
+    errors = [sign for sign in signs if sign.severity == "error"]
+    first_bad = run.checkpoints[errors[0].at].step if errors else None
+    good = min((sign.after for sign in errors), default=len(run.checkpoints) - 1)
+    if good < 0:
+        return RunVerdict(first_bad, None, None)
+    return RunVerdict(first_bad, run.checkpoints[good].step, run.checkpoints[good].source)
+
+
+def _headline(verdict: RunVerdict) -> str:
+    opening = "No checkpoint has an error."
+    if verdict.first_bad is not None:
+        opening = f"First bad checkpoint: step {verdict.first_bad}."
+    if verdict.last_good is None:
+        return f"{opening} Last good: none; the fault is older than the first checkpoint"
+    return f"{opening} Last good: step {verdict.last_good} ({verdict.last_good_source})"
+
+
+def _row(checkpoint: Checkpoint, signs: Sequence[Sign]) -> Row:
+    status = "ok"
+    if signs:
+        status = "error" if any(sign.severity == "error" for sign in signs) else "warning"
+    rules = " ".join(dict.fromkeys(sign.rule for sign in signs)) or None
+    return {"source": checkpoint.source, "step": checkpoint.step, "status": status, "rules": rules}
+
+
+def _rows(run: Run, signs: Sequence[Sign]) -> list[Row]:
+    marked = by_mark(signs)
+    return [_row(x, marked[Mark(None, at)]) for at, x in enumerate(run.checkpoints)]
+
+
+def _layer_rows(run: Run, signs: Sequence[Sign]) -> list[Row]:
+    marked = by_mark(signs)
+    points = [(point, track) for track in run.tracks if track.has_row for point in track.points]
+    rows = []
+    for point, track in sorted(points, key=lambda pair: pair[0].at):
+        row = _row(run.checkpoints[point.at], marked.get(Mark(track, point.at), []))
+        row["layer"] = track.layer.model_name
+        row["name"] = track.layer.name
+        row["trace"] = point.trace
+        row["weight_norm"] = point.weight_norm
+        row["change"] = point.change
+        rows.append(row)
+    return rows
+
+
+def _finding(run: Run, sign: Sign, by_layer: bool) -> Finding:
+    """Return `sign` as a finding, which counts against its checkpoint's row or its layers'."""
+    checkpoint = run.checkpoints[sign.at]
+    names = [""]
+    if by_layer:
+        marks = [Mark(sign.track, sign.at), *sign.marks]
+        names = [track.layer.name for track, at in marks if track and at == sign.at]
     return Finding(
-        sign.rule,
-        sign.severity,
-        checkpoint.source,
-        name,
-        sign.evidence,
-        sign.advice,
-        rows,
-        layer=layer,
+        rule=sign.rule,
+        severity=sign.severity or "error",
+        source=checkpoint.source,
+        name=sign.track.layer.name if sign.track else "",
+        evidence=sign.evidence,
+        advice=sign.cause,
+        arrays=tuple((checkpoint.source, name) for name in dict.fromkeys(names)),
+        layer=sign.track.layer.model_name if sign.track else None,
         step=checkpoint.step,
     )
 
 
-def _unjudged(run: Run, tracks: list[Track]) -> Iterator[Remark]:
-    points = [point for track in tracks for point in track.points]
+def _unjudged(run: Run) -> Iterator[Message]:
+    """Yield a message for each thing that these checkpoints do not allow to be judged."""
     if len(run.checkpoints) == 1:
         yield Message(
             "warning",
@@ -152,49 +169,23 @@ def _unjudged(run: Run, tracks: list[Track]) -> Iterator[Remark]:
             "past. `kfac check` judges a checkpoint by itself.",
         )
         return
-    for lacking, text in (
-        (
-            not any(x.weight_norm is not None for t in run.tracks.values() for x in t.points),
+    if all(point.weight_norm is None for point in run.points):
+        yield Message(
+            "note",
             "there is no model in the checkpoints, so a blow-up shows later, and its layer "
             "is less sure.",
-        ),
-        (
-            all(x.schedule.step is None for x in points),
-            "no step counter is saved, so restarted was not judged.",
-        ),
-        (
-            not any(x.axes for x in points),
-            "there are no factors, so frozen, no-gradient and stale were not judged.",
-        ),
-        (
-            any(x.axes for x in points)
-            and all(y.derived_same is None for x in points for y in x.axes),
-            "no bases or roots are saved, so stale was not judged.",
-        ),
-        (
-            len(run.checkpoints) == 2,
+        )
+    rules = list(RULES)
+    for need in unmet_needs(run):
+        names = [rule.name for rule in rules if need in rule.needs]
+        rules = [rule for rule in rules if need not in rule.needs]
+        if len(names) == 1:
+            yield Message("note", f"{LACKING[need]}, so {names[0]} was not judged.")
+        elif names:
+            listed = f"{', '.join(names[:-1])} and {names[-1]}"
+            yield Message("note", f"{LACKING[need]}, so {listed} were not judged.")
+    if len(run.checkpoints) == 2:
+        yield Message(
+            "note",
             "with two checkpoints there is little past to judge by, so only a gross fault shows.",
-        ),
-    ):
-        if lacking:
-            yield Message("note", text)
-
-
-def _chart(run: Run, judgement: Judgement, marks: Marks) -> Chart:
-    lanes, columns = [], len(run.checkpoints)
-    for track in run.tracks.values():
-        lane = Lane.empty(track.title, columns)
-        for point in track.points:
-            lane.scores[point.at] = min(1.0, judgement.scores.get((track, point.at), 0.0))
-            values = {
-                "product of traces": point.trace,
-                "weight norm": point.weight_norm,
-                "change": point.change,
-            }
-            for curve, value in values.items():
-                if value is not None:
-                    lane.curves.setdefault(curve, [None] * columns)[point.at] = value
-            for sign in marks.get((track, point.at), []):
-                lane.mark(point.at, sign.severity, sign.rule)
-        lanes += [lane] if track.listed or lane.marks else []
-    return Chart("step", [checkpoint.step for checkpoint in run.checkpoints], lanes)
+        )

@@ -1,195 +1,106 @@
-"""Each layer's track through a run. Only the last checkpoints' sketches are held meanwhile."""
+"""A run: its checkpoints in order, and each layer's track. Only the last sketches are held."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from statistics import median_high
 
-from kfac_cli.model.schedule import RefreshSchedule
-from kfac_cli.numerics.fingerprint import Fingerprint, change
-from kfac_cli.numerics.finite import BadValues
-from kfac_cli.numerics.norms import frobenius, ratio
+from kfac_cli.commands.history.stats import BadArray, CheckpointStats, LayerStats
+from kfac_cli.commands.history.tracks import Point, Track, point_of
+from kfac_cli.numerics.fingerprint import change
 
-
-class FactorStats(NamedTuple):
-    """A factor, with the basis or root that is derived from it."""
-
-    factor: Fingerprint
-    width: int
-    eps: float  # of the coarser of their types
-    of_gradients: bool  # as all are but K-FAC's A
-    derived: Fingerprint | None = None
-    untouched: bool = False  # the derived array may still be as the optimiser set it up
-
-
-class State(NamedTuple):
-    """A layer in one checkpoint. A weight that no curvature is known for is one too."""
-
-    name: str
-    layer: str | None
-    pieces: tuple[tuple[FactorStats, ...], ...] = ()  # the blocks that an optimiser has cut it into
-    weight: Fingerprint | None = None
-    matrix: bool = True  # and not a bias or the like
-    schedule: RefreshSchedule = RefreshSchedule()
-    settings: Mapping[str, float] = {}
-    listed: bool = True  # it has curvature, and so a row
-    arrays: Sequence[str] = ()  # the names of its weight, factors and derived arrays
-
-
-class CheckpointStats(NamedTuple):
-    """A checkpoint as it comes from a worker."""
-
-    states: list[State]
-    bad: list[tuple[str, str | None, str, BadValues]]  # each array's name, layer and type
-    libraries: tuple[str, ...]
-
-
-class Motion(NamedTuple):
-    """An axis against the checkpoint before."""
-
-    trace: float
-    norm: float
-    width: int
-    eps: float
-    of_gradients: bool
-    diagonal: bool  # it has nothing to speak of off its diagonal
-    untouched: bool
-    change: float | None = None
-    same: bool = False
-    derived_same: bool | None = None
-
-
-class Point(NamedTuple):
-    """A layer at the checkpoint whose place in the run is `at`."""
-
-    at: int
-    step: int
-    axes: tuple[Motion, ...]
-    trace: float | None
-    weight_norm: float | None
-    weight_change: float | None
-    schedule: RefreshSchedule
-    settings: Mapping[str, float]
-
-    @property
-    def change(self) -> float | None:
-        return max((x.change for x in self.axes if x.change is not None), default=None)
-
-
-@dataclass(eq=False)
-class Track:
-    name: str
-    layer: str | None
-    matrix: bool
-    listed: bool
-    arrays: Sequence[str]
-    points: list[Point] = field(default_factory=list)
-
-    @property
-    def title(self) -> str:
-        return self.layer or self.name
+Layers = dict[Hashable, LayerStats]
 
 
 @dataclass
 class Checkpoint:
+    """What is known of one checkpoint as a whole."""
+
     source: str
     step: int
     libraries: tuple[str, ...]
-    bad: list[tuple[str, str | None, str, BadValues]]
-    # The median change of its weights, or else of its factors, from one and two checkpoints back.
-    distances: tuple[float | None, float | None] = None, None
-    by_weights: bool = False
-    shared: float = 1.0  # the share of its layers, or of the last checkpoint's, that both have
+    bad: list[BadArray]
+    by_weights: bool = False  # are the distances those of its weights, or else of its factors?
+    # The median change of its layers since the checkpoint before, and since the one before that.
+    distance: float | None = None
+    second_distance: float | None = None
+    shares_layers: bool = True  # with the checkpoint before
 
 
 class Run:
+    """It grows by one checkpoint at a time, in the order of their steps."""
+
     def __init__(self) -> None:
-        self.checkpoints, self.tracks = list[Checkpoint](), dict[tuple[object, ...], Track]()
-        self.recent: list[dict[tuple[object, ...], State]] = []
+        self.checkpoints: list[Checkpoint] = []
+        self._tracks: dict[Hashable, Track] = {}
+        self._last: Layers = {}
+        self._before_last: Layers = {}
 
-    def repeats(self, reading: CheckpointStats) -> bool:
-        """Is it a copy of the last checkpoint?"""
-        return [*map(_digests, reading.states)] == [*map(_digests, self.recent[-1].values())]
+    @property
+    def tracks(self) -> list[Track]:
+        """Every layer's track, in the order in which they first appear."""
+        return list(self._tracks.values())
 
-    def add(self, source: str, step: int, reading: CheckpointStats) -> None:
-        states: dict[tuple[object, ...], State] = {}
-        for state in reading.states:
-            # Positions shift when parameters come and go, so the model's name counts first.
-            key = state.layer or state.name, *(x.width for piece in state.pieces for x in piece)
-            states[(*key, state.name) if key in states else key] = state
-        before = self.recent[-1] if self.recent else {}
-        for key, state in states.items():
-            track = self.tracks.setdefault(
-                key, Track(state.name, state.layer, state.matrix, state.listed, state.arrays)
-            )
-            track.points.append(_point(len(self.checkpoints), step, state, before.get(key)))
-        checkpoint = Checkpoint(source, step, reading.libraries, reading.bad)
-        if before:
-            checkpoint.by_weights = any(x.weight and x.matrix for x in states.values())
-            near, far = (
-                _distance(states, old, checkpoint.by_weights) for old in (before, self.recent[0])
-            )
-            checkpoint.distances = near, far if self.recent[1:] else None
-            checkpoint.shared = len(states.keys() & before.keys()) / min(len(states), len(before))
+    @property
+    def points(self) -> Iterator[Point]:
+        """Every layer at every checkpoint."""
+        return (point for track in self._tracks.values() for point in track.points)
+
+    def repeats(self, stats: CheckpointStats) -> bool:
+        """Return whether `stats` are those of a copy of the last checkpoint."""
+        return _digests(stats.layers) == _digests(self._last.values())
+
+    def add(self, source: str, step: int, stats: CheckpointStats) -> None:
+        """Append a checkpoint, and a point to the track of each of its layers."""
+        layers = _by_identity(stats.layers)
+        for key, new in layers.items():
+            if key not in self._tracks:
+                self._tracks[key] = Track(new.layer, new.is_matrix, new.has_row, new.arrays)
+            point = point_of(len(self.checkpoints), step, new, self._last.get(key))
+            self._tracks[key].points.append(point)
+        checkpoint = Checkpoint(source, step, stats.libraries, stats.bad)
+        if self._last:
+            by_weights = any(layer.weight and layer.is_matrix for layer in layers.values())
+            checkpoint.by_weights = by_weights
+            checkpoint.distance = _distance(layers, self._last, by_weights)
+            checkpoint.second_distance = _distance(layers, self._before_last, by_weights)
+            checkpoint.shares_layers = not layers.keys().isdisjoint(self._last)
         self.checkpoints.append(checkpoint)
-        self.recent = [*self.recent[-1:], states]
+        self._before_last = self._last
+        self._last = layers
 
 
-def _axes(state: State) -> list[FactorStats]:
-    return [axis for piece in state.pieces for axis in piece]
+def _by_identity(layers: Iterable[LayerStats]) -> Layers:
+    """Return `layers` by what tells each one again in another checkpoint."""
+    keyed: Layers = {}
+    for stats in layers:
+        # Positions shift when parameters come and go, so the model's name counts first.
+        widths = tuple(axis.width for axis in stats.axes)
+        key: Hashable = (stats.layer.model_name or stats.layer.name, widths)
+        if key in keyed:
+            key = (key, stats.layer.name)
+        keyed[key] = stats
+    return keyed
 
 
-def _digests(state: State) -> list[int]:
-    return [x.digest for x in (state.weight, *(axis.factor for axis in _axes(state))) if x]
+def _digests(layers: Iterable[LayerStats]) -> list[int]:
+    """Return the digest of every weight and factor."""
+    digests = []
+    for stats in layers:
+        if stats.weight:
+            digests.append(stats.weight.digest)
+        digests += [axis.factor.digest for axis in stats.axes]
+    return digests
 
 
-def _point(index: int, step: int, state: State, old: State | None) -> Point:
-    earlier: list[FactorStats | None] = [*_axes(old)] if old else [None] * len(_axes(state))
-    axes = tuple(map(_motion, _axes(state), earlier))
-    traces = [math.prod(axis.factor.trace for axis in piece) for piece in state.pieces if piece]
-    weight = state.weight
-    moved = change(weight, old.weight) if weight and old and old.weight else None
-    norm = None
-    if weight:
-        norm = math.nan if weight.bad.nans else weight.frobenius
-    return Point(
-        index,
-        step,
-        axes,
-        sum(traces) if traces else None,
-        norm,
-        moved,
-        state.schedule,
-        state.settings,
-    )
-
-
-def _motion(new: FactorStats, old: FactorStats | None) -> Motion:
-    factor = new.factor
-    along = (
-        ratio(frobenius(factor.diagonal), factor.frobenius) if factor.diagonal is not None else 0.0
-    )
-    trace = math.nan if factor.bad.total else factor.trace
-    motion = Motion(
-        trace, factor.frobenius, new.width, new.eps, new.of_gradients, along > 0.9999, new.untouched
-    )
-    if not old or factor.bad.total:
-        return motion
-    kept = new.derived.digest == old.derived.digest if new.derived and old.derived else None
-    same = (factor.digest, factor.frobenius) == (old.factor.digest, old.factor.frobenius)
-    return motion._replace(change=change(factor, old.factor), same=same, derived_same=kept)
-
-
-def _distance(
-    states: dict[tuple[object, ...], State], old: dict[tuple[object, ...], State], by_weights: bool
-) -> float | None:
-    found = []
-    for new, then in ((state, old[key]) for key, state in states.items() if key in old):
+def _distance(new: Layers, old: Layers, by_weights: bool) -> float | None:
+    """Return the median change of those weight matrices, or else factors, that have changed."""
+    changes: list[float | None] = []
+    for key in new.keys() & old.keys():
+        now, then = new[key], old[key]
         if not by_weights:
-            found += [
-                change(x.factor, y.factor) for x, y in zip(_axes(new), _axes(then), strict=True)
-            ]
-        elif new.weight and then.weight and new.matrix:
-            found.append(change(new.weight, then.weight))
-    moved = sorted(filter(None, found))
-    return moved[len(moved) // 2] if moved else None
+            pairs = zip(now.axes, then.axes, strict=True)
+            changes += [change(axis.factor, earlier.factor) for axis, earlier in pairs]
+        elif now.weight and then.weight and now.is_matrix:
+            changes.append(change(now.weight, then.weight))
+    moved = [size for size in changes if size]
+    return median_high(moved) if moved else None

@@ -41,7 +41,7 @@ def either_path(request, monkeypatch):
 @pytest.mark.parametrize("file", EXPECTED)
 def test_real_optimisers(file, either_path):
     result, expected = k.check(DATA / "optimisers" / file, names=NAMES), EXPECTED[file]
-    assert (result.passed, result.judged > 0) == (expected["healthy"], True)
+    assert (result.passed, result.errors) == (expected["healthy"], [])
     blamed = {f.layer for f in result.findings if f.severity == "error"}
     assert blamed == {expected["param_name"]} - {None}
 

@@ -1,1 +1,1 @@
-"""The rules of `check`. Each subclass of `Rule` in a module of this folder is one."""
+"""The rules of `check`, one to a module. A cause has a lower `order` than its effects."""

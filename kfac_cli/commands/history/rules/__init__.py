@@ -1,1 +1,1 @@
-"""The rules of `history`. Each subclass of `Rule` in a module of this folder is one."""
+"""The rules of `history`, one to a module. They run by `order`, a cause before its effects."""

@@ -1,0 +1,79 @@
+"""Makes the cases of `check` for arrays that are no curvature, and for arrays that are absent."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from kfac_cli.commands.check.subjects import ArrayCase, MissingCase
+from kfac_cli.measuring.jobs import run_each
+from kfac_cli.measuring.meant import unmeant_values
+from kfac_cli.model.arrays import is_square
+from kfac_cli.model.layer import Entry
+from kfac_cli.model.snapshot import Problem, Snapshot
+from kfac_cli.numerics.finite import BadValues
+from kfac_cli.options.config import Config
+from kfac_cli.report.remarks import Message, Remark
+from kfac_cli.runtime.workers import Job, Workers
+from kfac_cli.sources.opening import passed_over
+from kfac_cli.sources.selection import Selection
+from kfac_cli.text import natural
+
+
+def array_cases(
+    snapshots: Sequence[Snapshot], selection: Selection, config: Config, workers: Workers
+) -> tuple[list[ArrayCase], list[Remark]]:
+    """Search the selected arrays that are no curvature for NaN and Inf, and return their cases."""
+    remarks: list[Remark] = []
+    jobs: dict[Entry, Job[BadValues]] = {}
+    for snapshot in snapshots:
+        for problem in filter(selection.covers, snapshot.problems):
+            remarks.append(_on_unreadable(problem, snapshot))
+        for entry in filter(selection.covers, snapshot.others + snapshot.auxiliary):
+            jobs[entry] = Job(partial(unmeant_values, entry.array, entry.role), entry.array.label)
+        names = [entry.name for entry in snapshot.others if entry in jobs]
+        why = "not factors, so only searched for NaN and Inf"
+        remarks += passed_over(snapshot.source, names, why)
+    bad_values, errors = run_each(jobs, workers, "Reading", reading=True)
+    auxiliary = {entry for snapshot in snapshots for entry in snapshot.auxiliary}
+    cases = [
+        ArrayCase(
+            source=entry.source,
+            name=entry.name,
+            settings=config.settings([entry.name], entry.model_name),
+            dtype=entry.array.dtype,
+            bad=bad_values[entry],
+            quiet=entry in auxiliary,
+            owner=entry.model_name,
+        )
+        for entry in sorted(bad_values, key=lambda entry: natural(entry.name))
+    ]
+    return cases, remarks + errors
+
+
+def _on_unreadable(problem: Problem, snapshot: Snapshot) -> Message:
+    """Return an error, or a warning for what holds no real floats and cannot be a factor."""
+    has_other_shape = problem.shape is not None and not is_square(problem.shape)
+    is_no_factor = problem.auxiliary or (has_other_shape and len(snapshot.subjects) > 1)
+    if is_no_factor and not problem.floats:
+        return Message("warning", f"not checked: {problem.message}")
+    return Message("error", problem.message)
+
+
+def missing_cases(
+    snapshots: Sequence[Snapshot], selection: Selection, config: Config
+) -> Iterator[MissingCase]:
+    """Yield a case for each selected layer that lacks arrays which its fellows have."""
+    for snapshot in snapshots:
+        if not any(layer.entries for layer in snapshot.layers):
+            continue
+        # What could not be read is trouble of its own, and is not absent.
+        unreadable = {problem.name for problem in snapshot.problems}
+        for layer in snapshot.layers:
+            absent = tuple(name for name in layer.absent if name not in unreadable)
+            if absent and selection.covers(layer, *absent):
+                yield MissingCase(
+                    source=snapshot.source,
+                    name=layer.name,
+                    settings=config.settings([layer.name, *absent], layer.model_name),
+                    layer=layer,
+                    absent=absent,
+                )

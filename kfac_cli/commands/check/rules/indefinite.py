@@ -1,0 +1,52 @@
+"""The rule `indefinite`."""
+
+from kfac_cli.commands.check.rule import CheckRule
+from kfac_cli.commands.check.subjects import (
+    FactorCase,
+)
+from kfac_cli.commands.check.wording import (
+    WIDENED,
+    name_the_type,
+)
+from kfac_cli.measuring.outliers import outliers_of
+from kfac_cli.numerics.precision import EPS, HALF
+from kfac_cli.numerics.spectra.measurements import Status
+from kfac_cli.rules.rule import Hit, Need
+
+
+class Indefinite(CheckRule[FactorCase]):
+    """A factor has a negative eigenvalue.
+
+    It fires when the least eigenvalue, with no damping, is below minus the noise floor: the most
+    that rounding to the factor's type can move an eigenvalue.
+
+    Why it matters: A sum of outer products has none. Along that direction the update climbs the
+    loss, and Cholesky fails.
+
+    Example: [[1, 2], [2, 1]] has the eigenvalues 3 and -1, where float32 explains about -4e-7.
+
+    What to do: Check the sign, the decay and the type of the update. More damping only hides it.
+    """
+
+    name = "indefinite"
+    order = 40
+    severity = "error"
+    subject = FactorCase
+    needs = frozenset({Need.EIGENVALUES})
+    remedy = "Check the sign, decay and type of the update. `kfac regularize` can clamp it."
+
+    def test(self, case: FactorCase) -> Hit | None:
+        undamped = case.measured.damped()
+        if undamped.status is not Status.INDEFINITE or undamped.low is None:
+            return None
+        profile = case.profile
+        evidence = (
+            f"smallest eigenvalue {undamped.low:.3g} beside a largest of {undamped.high:.3g}, and "
+            f"{profile.precision} rounding explains {-case.measured.negative_floor:.2g}"
+        )
+        if case.measured.hidden_negative:
+            evidence += f" among its other features, as {outliers_of(profile)}"
+        depth = -undamped.low / profile.frobenius
+        if profile.precision not in HALF and depth < 2 * EPS["bfloat16"]:
+            return Hit(evidence, WIDENED, name_the_type(self.remedy), gravity=depth)
+        return Hit(evidence, "A sum of outer products has no negative eigenvalue.", gravity=depth)

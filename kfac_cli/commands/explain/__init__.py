@@ -1,0 +1,1 @@
+"""`explain`, and the registry of every rule and hint."""

@@ -1,0 +1,66 @@
+"""A rule of `history`, which looks at a whole run, and what such a rule finds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from kfac_cli.commands.history.growth import Growth
+from kfac_cli.commands.history.run import Run
+from kfac_cli.commands.history.tracks import Interval, Track
+from kfac_cli.rules.rule import Hit, Rule
+
+
+class Mark(NamedTuple):
+    """A layer, or with None the run as a whole, at the checkpoint whose place is `at`."""
+
+    track: Track | None
+    at: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sign(Hit):
+    """A fault that shows at the checkpoint `at`, and began after the checkpoint `after`.
+
+    Both are places in `Run.checkpoints`. An `after` of -1 says that it is older than them all.
+    """
+
+    at: int
+    after: int
+    track: Track | None = None  # None where the files point to no one layer
+    marks: Sequence[Mark] = ()  # where else it shows
+    # Of the signs at one checkpoint, the lowest is the likeliest cause. None is its rule's `order`.
+    order: int | None = None
+    rule: str = ""  # the judge fills it in
+
+
+@dataclass
+class RunCase:
+    """A run, with the signs that the rules of a lower `order` have found in it."""
+
+    run: Run
+    signs: list[Sign] = field(default_factory=list)
+
+    def found_by(self, rule: str) -> list[Sign]:
+        """Return the signs of an earlier rule."""
+        return [sign for sign in self.signs if sign.rule == rule]
+
+    @property
+    def restarts(self) -> set[int]:
+        """The places where the optimiser lost its state. Nothing is compared across one."""
+        return {sign.at for sign in self.found_by("restarted")}
+
+    @cached_property
+    def intervals(self) -> dict[Track, list[Interval]]:
+        """Each layer's pairs of neighbouring points, but for those across a restart."""
+        restarts = self.restarts
+        return {track: list(track.intervals(restarts)) for track in self.run.tracks}
+
+    @cached_property
+    def growth(self) -> Growth:
+        """How each weight and factor grew in each interval."""
+        return Growth(self.run, self.restarts)
+
+
+class HistoryRule(Rule[RunCase, Sign]):
+    """A rule whose `hits` yields a Sign for each fault of its kind in a run."""

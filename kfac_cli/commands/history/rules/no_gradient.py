@@ -1,0 +1,117 @@
+"""The rule `no-gradient`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from kfac_cli.commands.history.rule import HistoryRule, RunCase, Sign
+from kfac_cli.commands.history.stillness import standing_sign, stretches
+from kfac_cli.commands.history.tracks import Interval, Motion, Point, Track
+from kfac_cli.rules.rule import Need
+
+# While a factor is this many times what it was before a spike, what is added is lost beside it.
+AFTER_SPIKE = 100
+
+
+class NoGradient(HistoryRule):
+    """A layer's factors only decay: nothing new is added to them.
+
+    It fires when the factors have shrunk between two checkpoints, and have kept their direction to
+    within the rounding of that many steps. Any gradient would have turned them.
+
+    Why it matters: The layer does not learn. Its factors sink towards zero, so when a gradient does
+    come, the step is huge.
+
+    Example: With a decay of 0.95, the factors of step 400 are those of step 300 times 0.0059, which
+    is 0.95 to the power 100.
+
+    What to do: Look for a mask, a detach or a zero_grad in the wrong place, or for dead units.
+    """
+
+    name = "no-gradient"
+    order = 50
+    severity = "error"
+    needs = frozenset({Need.FACTORS})
+
+    def hits(self, subject: RunCase) -> Iterator[Sign]:
+        first_spike: dict[Track | None, int] = {}
+        for sign in subject.found_by("blow-up"):
+            for track, at in sign.marks:
+                first_spike[track] = min(at, first_spike.get(track, at))
+        for track, intervals in subject.intervals.items():
+            if track in first_spike:
+                intervals = _clear_of_spike(track, intervals, first_spike[track])
+            if decaying := stretches(intervals, _only_decays):
+                yield _sign(track, decaying[0], intervals)
+
+
+def _clear_of_spike(track: Track, intervals: Sequence[Interval], spike: int) -> list[Interval]:
+    """Return the intervals up to the checkpoint `spike`, and those where it has worn off."""
+    earlier = [point for point in track.points if point.at < spike]
+    ceiling = AFTER_SPIKE * _size(earlier[-1]) if earlier else 0.0
+    return [x for x in intervals if x.new.at <= spike or _size(x.old) < ceiling]
+
+
+def _sign(track: Track, stretch: Sequence[Interval], intervals: Sequence[Interval]) -> Sign:
+    old, new = stretch[0]
+    sign = standing_sign(
+        track,
+        stretch,
+        f"its factors are those of step {old.step} times {_size(new) / _size(old):.3g}: nothing "
+        "new was added",
+        "Its gradient is zero. Look for a mask, a detach or a zero_grad in the wrong place, or "
+        "for dead units.",
+    )
+    # A short average can vanish within one interval, which says nothing against the last.
+    vanished = any(_has_vanished(*axes) for axes in zip(old.axes, new.axes, strict=True))
+    had_sunk = any(x.new is old and _size(old) < 1e-3 * _size(x.old) for x in intervals)
+    return replace(sign, after=old.at) if vanished and not had_sunk else sign
+
+
+def _size(point: Point) -> float:
+    """Return the summed norms of its factors of gradients."""
+    return sum(axis.norm for axis in point.axes if axis.of_gradients)
+
+
+def _has_vanished(old: Motion, new: Motion) -> bool:
+    """Return whether a factor has sunk to where float32 loses its digits."""
+    return new.norm < 1e-36 and old.norm > 1e-30
+
+
+def _only_decays(interval: Interval) -> bool:
+    """Return whether each factor of gradients is a smaller multiple of what it was."""
+    old, new = interval
+    pairs = zip(old.axes, new.axes, strict=True)
+    axes = [(before, now) for before, now in pairs if now.of_gradients and before.norm]
+    if not axes:
+        return False
+    if all(_has_vanished(before, now) for before, now in axes):
+        return True
+    steps = new.step - old.step
+    if old.counter is not None and new.counter is not None:
+        steps = new.counter - old.counter
+    decay = new.layer.schedule.decay
+    by_its_decay = decay is not None and math.isclose(
+        _size(new), _size(old) * decay**steps, rel_tol=0.01
+    )
+    if not any(_would_have_turned(now, by_its_decay) for _, now in axes):
+        return False
+    # Each step rounds each entry anew. In a half type that hides too much to say anything.
+    noise = max(now.eps for _, now in axes) * max(8, 2 * math.sqrt(max(steps, 1)))
+    return all(
+        now.change is not None
+        and now.change < min(noise, 1e-3)
+        and now.norm < before.norm * (1 - noise)
+        for before, now in axes
+    )
+
+
+def _would_have_turned(factor: Motion, by_its_decay: bool) -> bool:
+    """Return whether a factor that keeps its direction proves that no gradient came.
+
+    A multiple of the identity keeps it while the average that began with it fades. One of rank 1
+    can keep it too, so that counts only if it shrank by just the recorded decay.
+    """
+    is_identity = factor.trace >= 0.999 * math.sqrt(factor.width) * factor.norm
+    has_rank_one = factor.trace <= 1.001 * factor.norm
+    return not is_identity and (by_its_decay or not has_rank_one)
