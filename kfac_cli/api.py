@@ -279,9 +279,8 @@ def symmetrize(matrix: ArrayLike) -> Array:
 def _lazy(values: ArrayLike, label: str) -> LazyArray:
     """Return the argument `values` as the numerics take it. Errors call it `label`."""
     try:
-        array = None
-        if not isinstance(values, np.ndarray):
-            array = live_array(values)  # a framework's tensor, which NumPy may not convert
+        # As it is first, since NumPy may not convert a tensor, and would drop an array's mask.
+        array = live_array(values)
         if array is None:
             array = live_array(np.asarray(values))
     except ValueError as error:

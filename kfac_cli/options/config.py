@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from kfac_cli.globs import Names, selects
 from kfac_cli.options.declare import InConfig, Options
+from kfac_cli.options.patterns import Patterns
 from kfac_cli.options.settings import Settings
 from kfac_cli.report.remarks import Message, Remark
-from kfac_cli.sources.layouts.declared import Declared
 from kfac_cli.text import some
 
 Group = TypeVar("Group", bound=Options)
@@ -28,7 +28,7 @@ class Config:
     path: str | None = None
     values: Mapping[str, Any] = field(default_factory=dict)  # of [tool.kfac], by keyword
     overrides: Sequence[Override] = ()
-    layouts: Sequence[Declared] = ()
+    layouts: Sequence[Patterns] = ()
     base: Settings = field(default_factory=Settings)  # those of `values` that are per array
     flags: Settings = field(default_factory=Settings)  # the caller's, which beat the file's
 

@@ -12,8 +12,8 @@ from kfac_cli.errors import InvalidParameterError
 from kfac_cli.options import groups
 from kfac_cli.options.config import Config, Override
 from kfac_cli.options.declare import FilePath, InConfig, Option, Options
+from kfac_cli.options.patterns import LAYER, Patterns
 from kfac_cli.options.settings import Settings
-from kfac_cli.sources.layouts.declared import LAYER, Declared
 from kfac_cli.spelling import as_flags
 from kfac_cli.text import nearest, some
 
@@ -138,11 +138,11 @@ def _override(table: Table) -> Override:
     return Override(values["select"], Settings.of(values))
 
 
-def _layout(table: Table) -> Declared:
+def _layout(table: Table) -> Patterns:
     values = _typed(table, LAYOUT_KEYS, "[[tool.kfac.layouts]]")
     if lacking := _lacking_in_layout(values):
         raise InvalidParameterError(f"each of [[tool.kfac.layouts]] needs {lacking}.")
-    return Declared(**{key.replace("-", "_"): value for key, value in values.items()})
+    return Patterns(**{key.replace("-", "_"): value for key, value in values.items()})
 
 
 def _lacking_in_layout(values: Table) -> str | None:

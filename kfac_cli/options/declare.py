@@ -80,7 +80,7 @@ class Option(NamedTuple):
         if self.kind is list:
             return self._words(value)
         if self.kind in (int, float):
-            return self.kind(self._number(value))
+            return self._number(value)
         if self.kind is bool:
             return bool(value)
         if issubclass(self.kind, StrEnum):
@@ -106,7 +106,11 @@ class Option(NamedTuple):
         number = float(value)
         if self.declaration.least is not None:
             require_range(self.name, number, self.declaration.least)
-        return number
+        if self.kind is float:
+            return number
+        if not number.is_integer():
+            raise InvalidParameterError(f"{option(self.name)} must be a whole number, not {value}.")
+        return int(number)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,16 +10,19 @@ from typing import Any
 from kfac_cli.errors import InvalidParameterError, KfacError, NothingFoundError, SourceError
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.store import Address, Handles
+from kfac_cli.options.config import Config
+from kfac_cli.options.config_file import load_config
+from kfac_cli.options.declare import FilePath
 from kfac_cli.report.remarks import Message, Recognised, Remark, Skipped
 from kfac_cli.sources.formats.address import resolve
 from kfac_cli.sources.formats.opening import open_store
 from kfac_cli.sources.layouts import recognise as layouts
+from kfac_cli.sources.layouts.declared import Declared
 from kfac_cli.spelling import option
 from kfac_cli.text import count, some
 
 # An address, an array, a mapping or list of arrays, or an object with `state_dict()`.
 Source = Any
-FilePath = str | os.PathLike[str]
 # Of an optimiser's parameters: the names themselves, or a file with one on each line.
 Names = FilePath | Sequence[str] | None
 
@@ -27,18 +30,18 @@ Names = FilePath | Sequence[str] | None
 class Sources(ExitStack):
     """Opens sources as Snapshots, whose arrays can be read until the `with` block ends."""
 
-    def __init__(self, raw: bool = False, config: Any = None, names: Names = None) -> None:
+    def __init__(
+        self, raw: bool = False, config: Config | FilePath | None = None, names: Names = None
+    ) -> None:
         """With `raw`, no library's layout is looked for.
 
         `config` is a Config or its path, for the layouts that it declares. `names` are those of an
         optimiser's parameters, or the path of a file of them.
         """
         super().__init__()
-        if _is_address(config):
-            from kfac_cli.options.config_file import load_config
-
+        if not isinstance(config, Config):
             config = load_config(config)
-        declared_layouts = config.layouts if config else ()
+        declared_layouts = [Declared(**vars(patterns)) for patterns in config.layouts]
         self.reading = layouts.ReadOptions(raw, declared_layouts, _parameter_names(names))
         # The Stores share one pool, which bounds the open files however many a glob matches.
         self._handles = self.enter_context(Handles())

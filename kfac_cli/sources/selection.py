@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kfac_cli.errors import NothingFoundError
 from kfac_cli.globs import Globs, Names, unmatched
@@ -21,9 +21,6 @@ class Selection(NamedTuple):
 
     select: Sequence[str] = ()
     exclude: Sequence[str] = ()
-    raw: bool = False
-    precision: str | None = None
-    config: Any = None  # for the layouts that it declares
 
     @property
     def globs(self) -> Globs:

@@ -98,3 +98,9 @@ def test_a_floor_that_rounding_moves_is_warned_of():
 def test_every_public_name_is_documented():
     assert all(inspect.getdoc(getattr(k, name)) for name in k.__all__)
     assert not hasattr(k, "narrow")
+
+
+def test_a_masked_array_is_refused():
+    masked = np.ma.masked_greater(np.diag([1.0, 1e9]), 10)
+    with pytest.raises(kfac_cli.InvalidParameterError, match="masked"):
+        kfac_cli.trace(masked)

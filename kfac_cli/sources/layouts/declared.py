@@ -4,31 +4,19 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from kfac_cli.model.layer import Axis, Layer, Library
 from kfac_cli.model.schedule import RefreshSchedule
 from kfac_cli.model.tree import Node
+from kfac_cli.options.patterns import LAYER, Patterns
 from kfac_cli.sources.layouts.nodes import axes_of, whole_number
 from kfac_cli.sources.layouts.optimiser import Parameter, parameters
 from kfac_cli.sources.layouts.reader import LayoutReader
 from kfac_cli.text import join
 
-# What stands for a layer's key in a pattern, as in `state/{layer}/L`.
-LAYER = "{layer}"
 
-
-class Declared(NamedTuple):
-    """A Layout made of patterns. Each sequence has one for each axis of the weight, or none."""
-
-    name: str
-    covariance: Sequence[str] = ()
-    eigenvectors: Sequence[str] = ()
-    eigenvalues: Sequence[str] = ()
-    inverse: Sequence[str] = ()
-    corrected_eigenvalues: Sequence[str] = ()
-    exponent: float | None = None
-    fresh: bool = False  # nothing derived is older than its factor
+class Declared(Patterns):
+    """The Layout that some patterns make."""
 
     def find(self, tree: Node) -> Iterator[Node]:
         """Yield each node where the patterns' paths start, which may be deep in a checkpoint."""
