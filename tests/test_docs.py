@@ -13,11 +13,16 @@ import pytest
 
 import kfac_cli
 from kfac_cli.cli.app import COMMANDS, MATRIX_COMMANDS
-from kfac_cli.commands.check.judge import HISTORY_RULES, RULES
+from kfac_cli.commands.explain.registry import topics
 from kfac_cli.sources.layouts import recognise as layouts
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "CONTRIBUTING.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
 def blocks(page, kinds):
@@ -63,8 +68,17 @@ def test_examples(page, bash, tmp_path):
         if kind == "toml":
             (tmp_path / "kfac.toml").write_text(text)
         elif kind == "console":
+            code = 0
             for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.M):
-                assert words(bash(command).stdout) == [near(word) for word in words(shown)]
+                if command == "echo $?":
+                    assert int(shown) == code
+                    code = 0
+                    continue
+                assert code == 0, "An example that does not exit 0 must show its exit code."
+                result = bash(command)
+                code = result.returncode
+                assert words(result.stdout) == [near(word) for word in words(shown)]
+            assert code == 0, "An example that does not exit 0 must show its exit code."
         else:
             if kind == "yaml":
                 text = "\n".join(re.findall(r"run: (kfac .*)", text))
@@ -82,13 +96,17 @@ def test_python_examples():
         subprocess.run([sys.executable, "-c", text], cwd=ROOT, check=True)
 
 
-def test_docs_cover_every_command_and_rule():
+def test_docs_cover_every_command():
     reference = (ROOT / "docs" / "commands.md").read_text()
     for name in [*COMMANDS, *(f"matrix {function.__name__}" for function in MATRIX_COMMANDS)]:
         assert f"kfac {name} " in reference
-    guide = (ROOT / "docs" / "troubleshooting.md").read_text()
-    assert all(f"`{rule.name}`" in guide for rule in RULES)
-    assert all(f"`{name}`" in (ROOT / "docs" / "history.md").read_text() for name in HISTORY_RULES)
+
+
+@pytest.mark.parametrize(("command", "page"), [("check", "rules.md"), ("history", "history.md")])
+def test_the_tables_of_rules_are_the_registry_s(command, page):
+    text = (ROOT / "docs" / page).read_text()
+    listed = re.findall(r"^\| `([a-z-]+)` \| (error|warning) \|", text, re.M)
+    assert listed == [(x.name, x.severity) for x in topics() if x.command == command]
 
 
 def test_links_lead_somewhere():
