@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Self
 
 from kfac_cli.choices import DampingMode
 from kfac_cli.model.arrays import LazyArray
+from kfac_cli.model.laws import Laws
 from kfac_cli.model.schedule import RefreshSchedule
 from kfac_cli.model.views import Member
 
@@ -119,6 +120,7 @@ class Layer:
     corrected: Entry | None = None  # an eigenvalue for each entry of the weight
     model_name: str | None = None  # its name in the user's model
     schedule: RefreshSchedule = field(default_factory=RefreshSchedule)
+    laws: Laws = field(default_factory=Laws)
     absent: tuple[str, ...] = ()  # the names of arrays that it should have, as its fellows do
     unscaled: bool = False  # `corrected` is a sum whose count is lost
     owner: str = ""  # shared by the pieces that an optimiser cuts one parameter into
