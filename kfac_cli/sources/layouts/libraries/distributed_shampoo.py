@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 
 from kfac_cli.model.arrays import LazyArray, Shape, triangle_width
+from kfac_cli.model.laws import Laws
 from kfac_cli.model.layer import Axis, Layer, Library
 from kfac_cli.model.schedule import RefreshSchedule
 from kfac_cli.model.tree import Content, Node, Unreadable
@@ -20,6 +21,11 @@ from kfac_cli.sources.layouts.reader import CORRECTED, RAW_ADVICE, LayoutReader
 # A config that was saved as a dict, or not at all, is taken for the default.
 KNOWN_CONFIGS = re.compile(
     r"(RootInv|Eigendecomposed|EigenvalueCorrected)?(KL)?ShampooPreconditionerConfig|dict|"
+)
+# Those that add plain outer products to the factors. KL-Shampoo has the same keys, so only the
+# config's class can tell.
+PLAIN_CONFIGS = re.compile(
+    r"(RootInv|Eigendecomposed|EigenvalueCorrected)?ShampooPreconditionerConfig"
 )
 # The classes of solver that reach their answer in one refresh.
 DIRECT_SOLVERS = re.compile(r"Eigen(Config|hEigendecompositionConfig)|Eigh\w+|dict|")
@@ -100,7 +106,12 @@ def _layer(
     gradient = block["filtered_grad"].content
     summed_in = gradient.dtype if isinstance(gradient, LazyArray) else None
     corrected = reader.take(shampoo[CORRECTED])
-    return parameter.layer(block, axes, corrected=corrected, schedule=schedule, summed_in=summed_in)
+    laws = Laws()
+    if PLAIN_CONFIGS.fullmatch(_class_name(parameter.group["preconditioner_config"])):
+        laws = Laws(equal_traces=True, moment_sums_to_trace=corrected is not None)
+    return parameter.layer(
+        block, axes, corrected=corrected, schedule=schedule, laws=laws, summed_in=summed_in
+    )
 
 
 def _schedule(group: Node, step: int | None) -> RefreshSchedule:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 from kfac_cli.model.arrays import Shape, is_square
+from kfac_cli.model.laws import Laws
 from kfac_cli.model.layer import Axis, Layer, Library, Packing
 from kfac_cli.model.schedule import RefreshSchedule
 from kfac_cli.model.tree import Node
@@ -16,6 +17,8 @@ from kfac_cli.sources.layouts.reader import LayoutReader
 
 LIBRARY = Library("HeavyBall", "SOAP's GG and Q, or PSGD's triangular Q, as stored")
 KEY = re.compile(r"(?:scale|update)_by_\w*(?:soap|shampoo|psgd)\w*?_(?P<role>GG|Q|exp_avg_sq)_\d+")
+# The factors of the methods that add plain outer products. The KL methods whiten them first.
+PLAIN_FACTORS = re.compile(r"scale_by_(heavy_)?soap(_nadam|_laprop|_ademamix)?_GG_\d+")
 
 
 def find(tree: Node) -> Iterator[Node]:
@@ -35,7 +38,10 @@ def read(reader: LayoutReader) -> tuple[Library, list[Layer]]:
             if "GG" in nodes:
                 axes = _soap_axes(reader, nodes["GG"], nodes["Q"])
                 corrected = reader.take(nodes["exp_avg_sq"]) if "exp_avg_sq" in nodes else None
-                layers.append(parameter.layer(piece, axes, corrected=corrected, schedule=schedule))
+                laws = _laws(nodes["GG"], parameter.group)
+                layers.append(
+                    parameter.layer(piece, axes, corrected=corrected, schedule=schedule, laws=laws)
+                )
             elif "psgd" in nodes["Q"].key:
                 axes = [_psgd_axis(reader, node) for node in numbered(nodes["Q"])]
                 layers.append(parameter.layer(piece, axes, schedule=schedule))
@@ -57,6 +63,17 @@ def _schedule(parameter: Parameter) -> RefreshSchedule:
     if step:
         step -= 1  # the first call only sets up
     return RefreshSchedule(lags=True, step=step, iterative=True)
+
+
+def _laws(factors: Node, group: Node) -> Laws:
+    """Return the laws of the list `factors`.
+
+    The second moment has none: it is debiased by another count of steps than the factors are, and
+    some methods give it a beta that changes.
+    """
+    if not PLAIN_FACTORS.fullmatch(factors.key):
+        return Laws()
+    return Laws(equal_traces=True, start=group["init_factor"].number or 0.0)
 
 
 def _soap_axes(reader: LayoutReader, factors: Node, eigenvectors: Node) -> list[Axis]:

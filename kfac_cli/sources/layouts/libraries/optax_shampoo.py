@@ -1,6 +1,7 @@
 """The Distributed Shampoo for optax: `stats/<parameter>/{statistics,preconditioners}/<j>`.
 
-It saves none of its settings, so neither a root's exponent nor its age is known.
+It saves none of its settings, so neither a root's exponent nor its age is known. Nor is the
+multiple of I that its factors began as, or where one block's factors end, so it has no laws.
 """
 
 from collections.abc import Iterator

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from kfac_cli.model.arrays import Shape
+from kfac_cli.model.laws import Laws
 from kfac_cli.model.layer import Axis, Layer, Library, Packing
 from kfac_cli.model.schedule import RefreshSchedule
 from kfac_cli.model.tree import Node
@@ -58,7 +59,11 @@ def _shampoo_factors(state: Node) -> list[Node]:
 
 
 def _shampoo_layer(reader: LayoutReader, parameter: Parameter, schedule: RefreshSchedule) -> Layer:
-    """Return Shampoo's layer, whose factors are plain sums that never decay."""
+    """Return Shampoo's layer, whose factors are plain sums that never decay.
+
+    It has no laws. Some versions precondition the gradient along one axis before they add it to the
+    next one's factor, and nothing that is saved tells the versions apart.
+    """
     state = parameter.state
     factors = _shampoo_factors(state)
     exponent = None
@@ -96,7 +101,12 @@ def _scalable_layer(reader: LayoutReader, parameter: Parameter, schedule: Refres
         relative_epsilon=preconditioner["matrix_eps"].number or 0.0,
         iterative=not preconditioner["use_svd"].value,
     )
-    return parameter.layer(parameter.state, axes, schedule=schedule)
+    # The list runs through all the parameter's blocks, and only the traces of one block agree.
+    start = preconditioner["matrix_eps"].number
+    laws = Laws()
+    if start is not None and len(axes) == preconditioner["rank"].number:
+        laws = Laws(equal_traces=True, start=start)
+    return parameter.layer(parameter.state, axes, schedule=schedule, laws=laws)
 
 
 def _kron_triangles(state: Node) -> list[Node]:
