@@ -8,6 +8,7 @@ from kfac_cli.runtime.interrupts import end_at_once
 
 
 def main() -> None:
+    """Set up the process, run the command in `sys.argv`, and exit with its code."""
     # Collecting while modules load, and again at exit, is a quarter of a short run.
     gc.set_threshold(200_000, 100)
     # Freeing one large block teaches glibc to keep smaller ones. Otherwise it hands each block of

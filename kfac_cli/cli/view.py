@@ -16,7 +16,10 @@ from kfac_cli.report.result import Result
 from kfac_cli.spelling import as_flags
 from kfac_cli.text import log_safe, nearest, plain
 
-PASSED, FAILED, TROUBLE = 0, 1, 2
+# The exit codes.
+PASSED = 0
+FAILED = 1  # a gate failed
+TROUBLE = 2  # the question could not be answered
 FOR_CI = Format.JUNIT, Format.GITHUB
 
 
@@ -80,6 +83,7 @@ def _require_field(field: str | None, columns: Sequence[Column]) -> None:
 
 
 def _print(result: Result, view: Viewing, stream: TextIO) -> None:
+    """Write `result` to `stream`. Raise OutputError if that fails, unless a pipe was closed."""
     try:
         render(result, view.chosen_format(), view.field, stream, view.show_skipped)
         stream.flush()

@@ -44,7 +44,10 @@ class Module(NamedTuple):
 
     @property
     def grads(self) -> LazyArray:
-        """Return the gradient of the summed loss with respect to the module's output."""
+        """Return the gradient of the summed loss with respect to the module's output.
+
+        That is `grad_output` as it is stored, with the output's shape. Nothing is scaled here.
+        """
         return self.arrays["grad_output"]
 
     @property

@@ -69,6 +69,7 @@ def in_config(path: str, error: InvalidParameterError) -> InvalidParameterError:
 
 
 def _document(path: str) -> Table:
+    """Return the whole TOML file at `path`, or raise InvalidParameterError with the reason."""
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
         return tomllib.loads(text)
@@ -186,6 +187,7 @@ def _typed(table: Table, kinds: dict[str, type], where: str) -> Table:
 
 
 def _is_of_kind(value: Any, kind: type) -> bool:
+    """Return whether a TOML `value` suits an option of `kind`. A bool is no number here."""
     if kind is list:
         return isinstance(value, list) and all(isinstance(item, str) for item in value)
     if kind is float:

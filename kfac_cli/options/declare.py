@@ -90,6 +90,7 @@ class Option(NamedTuple):
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     def _words(self, value: Any) -> tuple[str, ...] | Mapping[str, str]:
+        """Return a repeatable option's strings as a tuple, or its mapping if it takes one."""
         if isinstance(value, str):
             return (value,)
         if isinstance(value, Mapping) and self.takes_mapping:
@@ -101,6 +102,7 @@ class Option(NamedTuple):
         )
 
     def _number(self, value: Any) -> float:
+        """Return `value` as the option's int or float. Raise if it is none, or out of range."""
         if not isinstance(value, SupportsFloat):
             raise InvalidParameterError(f"{option(self.name)} must be a number, not {value!r}.")
         number = float(value)

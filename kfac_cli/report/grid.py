@@ -57,6 +57,7 @@ def write_grid(page: Page, columns: Sequence[Column], rows: Sequence[Row]) -> No
 
 
 def _cell(column: Column, row: Row) -> StyledText:
+    """Return the text and the style of `row`'s value in `column`."""
     value = row[column.key]
     style = ""
     if column.key == "status":

@@ -23,6 +23,7 @@ StyledText = tuple[str, str]
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
+        """Raise BrokenPipeError, for the caller to handle."""
         # Rich's own handler exits 1, which a script would read as a failed gate.
         raise BrokenPipeError
 

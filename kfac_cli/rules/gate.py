@@ -22,7 +22,7 @@ class Gate(NamedTuple):
 
     @property
     def failed(self) -> bool:
-        """Whether the findings make the command exit 1."""
+        """Whether there is an error or, under `strict`, any finding. The command then exits 1."""
         return bool(self.findings if self.strict else self.errors)
 
     @property

@@ -43,6 +43,7 @@ def run(address: str, tasks: Sequence[Callable[[], T]], bulky: bool) -> Iterator
 
 
 def _connect(address: str) -> Any:
+    """Return a Dask client of the scheduler at `address`, or raise WorkerError."""
     try:
         import distributed
     except ImportError:
@@ -79,6 +80,7 @@ def _collect(client: Any, future: Any, address: str) -> Any:
 
 
 def _on_worker(task: bytes, version: str) -> Any:
+    """Run the serialised `task`, if this worker has the `version` of kfac-cli that sent it."""
     host = socket.gethostname()
     if version != __version__:
         raise WorkerError(f"the worker on {host} has kfac-cli {__version__}. Install {version}.")

@@ -149,7 +149,11 @@ class Geometry(NamedTuple):
         return readings
 
     def read_columns(self, columns: int, label: str) -> Columns:
-        """Return what the `columns` of ready patches stand for. Raise if the kernel cannot fit."""
+        """Return the channels and the bias that patches with so many `columns` have.
+
+        A 3x3 kernel and 28 columns give 3 channels and a bias. Both are None if there is no kernel,
+        or if two readings fit, as with 1x1. If none fits, raise an error that names `label`.
+        """
         if self.kernel is None:
             return Columns(None, None)
         readings = self.column_readings(columns)

@@ -63,6 +63,7 @@ class Selection(NamedTuple):
 
 
 def _what_it_holds(snapshot: Snapshot) -> str:
+    """Return sentences on what `snapshot` holds: its arrays, or what a library's layout did."""
     if not snapshot.libraries or not set(snapshot.subjects) <= snapshot.applied:
         return f"It holds {snapshot.listing()}."
     library = snapshot.libraries[0]

@@ -104,6 +104,7 @@ def _single_row(name: RowName, measured: Measurements, damping: Damping) -> Row:
 
 
 def _row(name: RowName, size: int, dtype: str, conditioning: Conditioning) -> Row:
+    """Return the report's row for one factor or layer."""
     return {
         **name.cells(),
         "size": size,

@@ -29,6 +29,9 @@ from kfac_cli.numerics.solvers.shifted import Shifted
 TOLERANCE = 1e-10
 # The same for a bound on the error itself.
 ACCURACY = 7e-7
+# An eigenvalue above float64's resolution has true digits, so it settles to this share of the
+# rounding noise.
+NOISE_SHARE = 1e-3
 # The residual for the float32 pass, which has only to place a shift.
 ROUGH_TOLERANCE = 2e-3
 # The most steps of Lanczos on M, on each float64 inverse, and on the float32 inverse.
@@ -135,7 +138,11 @@ def _smallest(
 
 
 def _settled_test(n: int, shift: float, norm: float, damping: float) -> StoppingTest:
-    """Return the test that Lanczos on (M - shift I)^-1 has M's smallest eigenvalue well enough."""
+    """Return the test for when Lanczos on (M - shift I)^-1 may stop.
+
+    M is [n, n], with the Frobenius norm `norm`. The test passes once M's smallest eigenvalue is
+    known accurately relative to itself plus `damping`, or as well as float64's rounding allows.
+    """
 
     def is_settled(value: float, residual: float, steps: int) -> bool:
         smallest = shift + 1 / value
@@ -146,7 +153,7 @@ def _settled_test(n: int, shift: float, norm: float, damping: float) -> Stopping
         # Under float64's resolution the digits are rounding, and need not settle.
         noise = EPS["float64"] * norm
         if abs(smallest) > RESOLUTION * norm:
-            noise *= 1e-3
+            noise *= NOISE_SHARE
         allowed_error = max(TOLERANCE * abs(smallest + damping), noise)
         # An error r in the inverse's eigenvalue is one of r / value^2 in M's.
         return residual <= value * value * allowed_error

@@ -96,6 +96,7 @@ class Measurements(NamedTuple):
         return Conditioning(math.nan, Status.NON_FINITE)
 
     def _by_eigenvalues(self, extremes: Bracket, shift: float) -> Conditioning:
+        """Return the conditioning of a symmetric M + shift * I, from M's extreme eigenvalues."""
         low = extremes[0] + shift
         high = extremes[1] + shift
         nearest_zero = abs(low)
@@ -107,6 +108,7 @@ class Measurements(NamedTuple):
         return Conditioning(self._condition(max(-low, high), nearest_zero), status, low, high)
 
     def _by_singular_values(self, values: Floats, shift: float) -> Conditioning:
+        """Return the conditioning of M + shift * I, from its own ascending singular `values`."""
         smallest = float(values[0])
         condition = self._condition(float(values[-1]), smallest)
         if self.negative:

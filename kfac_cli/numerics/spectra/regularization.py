@@ -207,7 +207,10 @@ def _floor(bounds: Bounds, largest: float, label: str) -> float:
 
 
 def _overshot_floor(bounds: Bounds, unclamped: Conditioning, clamped: Conditioning) -> float | None:
-    """Return the floor that `bounds` ask for, if clamping went to more than twice that."""
+    """Return the floor that `bounds` ask for if clamping overshot it, and otherwise None.
+
+    It overshot if the smallest eigenvalue is over twice that floor, and over twice what it was.
+    """
     smallest, largest = _ends(unclamped)
     reached, _ = _ends(clamped)
     asked = bounds.floor(largest)

@@ -56,7 +56,10 @@ def _expand(pattern: str, suffix: str) -> list[Address]:
 
 
 def _wildcard_matches(pattern: str, path: str) -> tuple[str, ...]:
-    """Return what each wildcard stood for: ("12",) for `step*.npy` and `step12.npy`."""
+    """Return what each wildcard stood for: ("12",) for `step*.npy` and `step12.npy`.
+
+    Where they cannot be told apart, as when `**/` stood for no folder, return the whole path.
+    """
     regex = ""
     # Splitting gives literal text and wildcards in turn.
     for index, piece in enumerate(WILDCARD.split(os.path.normpath(pattern))):

@@ -106,6 +106,7 @@ class _Window(io.RawIOBase):
         self.position = 0
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        """Move to `offset` from `whence` within the window, and return the new position."""
         origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.size}
         position = origins[whence] + offset
         if position < 0:
@@ -114,6 +115,7 @@ class _Window(io.RawIOBase):
         return position
 
     def read(self, size: int = -1) -> bytes:
+        """Return the next `size` bytes, or all that the window has left if that is negative."""
         remaining = max(0, self.size - self.position)
         length = remaining if size < 0 else min(size, remaining)
         data = os.pread(self.descriptor, length, self.start + self.position)

@@ -83,7 +83,8 @@ def _narrow_float(stored_type: Any) -> Element | None:
 class Dataset(LazyArray):
     """A dataset that only the library can read, such as a chunked or a virtual one.
 
-    Unless `element` is exactly the stored type, the library converts to it.
+    It lies at the path `name` in `file`, and `sources` are the files behind a virtual one.
+    `is_exact` says that `element` is the stored type. Otherwise the library converts to it.
     """
 
     concurrent = False  # the library has one lock and one cache

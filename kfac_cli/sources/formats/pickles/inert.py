@@ -72,12 +72,14 @@ class _Unpickler(pickle.Unpickler):
         self.stand_ins: dict[str, type] = {}
 
     def find_class(self, module: str, name: str) -> type:
+        """Return the stand-in for `module.name`. Nothing is imported."""
         origin = f"{module}.{name}"
         if origin not in self.stand_ins:
             self.stand_ins[origin] = type("Inert", (Inert,), {"origin": origin})
         return self.stand_ins[origin]
 
     def persistent_load(self, key: Any) -> Any:
+        """Return a Reference to what the pickle keeps outside itself under `key`, and list it."""
         # PyTorch's older format saves a module's class with its source code, which is not needed.
         if isinstance(key, tuple) and key[:1] == ("module",):
             return key[1]
