@@ -25,8 +25,8 @@ class Earlier(NamedTuple):
             text = f"removed {some(self.replaced)} from {path}, with the rest of the earlier layer."
             remarks.append(Message("note", text))
         if self.out_of_date:
-            text = f"{some(self.out_of_date)} in {path}: now out of date, as their factors are new."
-            remarks.append(Message("warning", f"{text} Derive them anew."))
+            text = f"the new factors leave {some(self.out_of_date)} in {path} out of date."
+            remarks.append(Message("warning", f"{text} Derive each anew."))
         if self.others:
             text = f"{path} also holds {some(self.others)}, from an earlier run."
             remarks.append(Message("note", text))

@@ -50,7 +50,7 @@ def test_the_user_s_own_arrays_stay(kfac):
         file["fc/inverse_A"], file["fc/weight"] = np.eye(4), noise(3, 4)
     result = kfac("factors x2.npy g.npy -o ref.h5:fc --force")
     assert names("fc") == {"A", "G", "inverse_A", "weight"}
-    assert "fc/inverse_A in ref.h5: now out of date" in result.err
+    assert "the new factors leave fc/inverse_A in ref.h5 out of date." in result.err
 
 
 def test_nothing_is_removed_without_force(kfac):
@@ -65,7 +65,7 @@ def test_a_layer_that_is_changed_in_place_keeps_its_derived_arrays(kfac, command
     decay = "--decay 0.5" if "ema" in command else ""
     result = kfac(f"{command} {decay} -o ref.h5 --force")
     assert len(names("fc")) == 5
-    assert result.err.count("now out of date") == 1
+    assert result.err.count("out of date") == 1
 
 
 def test_eigenvalues_do_not_take_the_place_of_their_factors(kfac):

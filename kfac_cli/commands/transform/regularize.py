@@ -205,5 +205,5 @@ def _on_out_of_date(factors: Sequence[Factor], rows: Sequence[Row]) -> list[Rema
             stale.append(layer.corrected.name)
     if not stale:
         return []
-    why = "now out of date, since their factors changed. Have the library derive them anew."
-    return [Message("warning", f"{some(dict.fromkeys(stale))}: {why}")]
+    text = f"the changed factors leave {some(dict.fromkeys(stale))} out of date."
+    return [Message("warning", f"{text} Have the library derive each anew.")]

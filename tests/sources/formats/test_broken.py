@@ -47,6 +47,17 @@ def test_the_cause_is_named(kfac, data, words):
     assert kfac("condition f.npy").refused("f.npy", *words)
 
 
+@pytest.mark.parametrize(
+    ("sound", "damaged"),
+    [("False", "Fals3"), ("(2, 2)", "(2, 2 "), ("'descr'", "[1,2,3]"), ("<f8", "<z8")],
+)
+def test_a_damaged_npy_header_is_quoted(kfac, sound, damaged):
+    Path("f.npy").write_bytes(npy_bytes(np.eye(2)).replace(sound.encode(), damaged.encode()))
+    result = kfac("condition f.npy")
+    assert result.refused("f.npy: its .npy header is damaged", damaged)
+    assert "object at" not in result.err
+
+
 ARRAYS = {"fc/A": gram(3, dtype="f4"), "fc/G": gram(2)}
 
 

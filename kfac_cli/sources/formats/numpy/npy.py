@@ -21,6 +21,8 @@ MAGIC = b"\x93NUMPY"
 # The magic string is followed by the format's major and minor version, and the header's length.
 MAJOR_VERSION = slice(6, 7)
 LENGTH_OFFSET = 8
+# Characters of a damaged header that an error quotes: all of a usual one.
+SHOWN_HEADER = 100
 
 
 class _Header(NamedTuple):
@@ -101,7 +103,15 @@ def _read_header(stream: IO[bytes], size: int) -> _Header:
     # NumPy reads Python 2's long integers, but prints a remark on them.
     text = re.sub(rb"(?<=\d)L(?=[,)])", b" ", text)
     text = re.sub(rb"'[<|]f1'", b"'|V1'", text)  # as ml_dtypes saves float8_e5m2
-    return _Header(*parse_header(io.BytesIO(length_field + text), max_header_size=MAX_NPY_HEADER))
+    try:
+        fields = parse_header(io.BytesIO(length_field + text), max_header_size=MAX_NPY_HEADER)
+    except Exception as error:
+        # NumPy passes on the errors of Python's own parser, of any type and not meant for users.
+        shown = text.decode("latin1").strip()[:SHOWN_HEADER]
+        raise SourceError(
+            f"its .npy header is damaged: it reads {shown!r}. Copy or save it again."
+        ) from error
+    return _Header(*fields)
 
 
 def _read_objects(stream: IO[bytes], size: int) -> tuple[Node, int]:
