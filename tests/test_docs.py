@@ -14,6 +14,7 @@ import pytest
 import kfac_cli
 from kfac_cli.cli.app import COMMANDS, MATRIX_COMMANDS
 from kfac_cli.commands.explain.registry import topics
+from kfac_cli.options.config_file import KEYS, OVERRIDE_KEYS
 from kfac_cli.sources.layouts import recognise as layouts
 from tests.support import ROOT
 
@@ -107,6 +108,17 @@ def test_the_tables_of_rules_are_the_registry_s(command, page):
     text = (ROOT / "docs" / page).read_text()
     listed = re.findall(r"^\| `([a-z-]+)` \| (error|warning) \|", text, re.M)
     assert listed == [(x.name, x.severity) for x in topics() if x.command == command]
+
+
+def test_the_table_of_config_keys_is_what_a_config_takes():
+    text = (ROOT / "docs" / "ci.md").read_text()
+
+    def keys_in(row):
+        (cell,) = re.findall(rf"^\| {re.escape(row)} \|(.*)\|$", text, re.M)
+        return set(re.findall(r"`([a-z-]+)`", cell))
+
+    assert keys_in("In `[tool.kfac]` or an override") == set(OVERRIDE_KEYS)
+    assert keys_in("Only in `[tool.kfac]`") == set(KEYS) - set(OVERRIDE_KEYS)
 
 
 def test_links_lead_somewhere():

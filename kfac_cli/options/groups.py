@@ -63,6 +63,13 @@ class Rounding(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class NoRounding(Options):
+    """`precision` for a command that judges no rounding. Released scripts may pass it."""
+
+    precision: FloatType | None = declare(None, "Has no effect on this command.", metavar="TYPE")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Damped(Options):
     """How much is added to the eigenvalues, and how a layer's factors share it."""
 

@@ -55,3 +55,12 @@ def test_keys_of_other_commands_give_no_warning(kfac, files):
     result = kfac("condition f.h5 --config c.toml")
     assert result.code == 0
     assert "warning" not in result.err
+
+
+@pytest.mark.parametrize("command", ["inspect m.npy", "matrix ema m.npy m.npy --decay 0.5"])
+def test_a_precision_that_has_no_effect_is_accepted_and_said_to_have_none(kfac, command):
+    np.save("m.npy", np.eye(2) / 3)
+    result = kfac(f"{command} --json --precision bfloat16")
+    assert result.code == 0
+    assert result.out == kfac(f"{command} --json").out
+    assert "Has no effect" in kfac(f"{command} --help").out

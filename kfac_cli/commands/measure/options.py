@@ -8,6 +8,7 @@ from kfac_cli.options.groups import (
     Damped,
     Limiting,
     Naming,
+    NoRounding,
     OfCurvature,
     Opening,
     Rounding,
@@ -17,7 +18,7 @@ from kfac_cli.options.groups import (
 
 
 @dataclass(frozen=True, kw_only=True)
-class InspectOptions(Selecting, Opening, Rounding):
+class InspectOptions(Selecting, Opening, NoRounding):
     """The options of `inspect`."""
 
 

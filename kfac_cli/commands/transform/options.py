@@ -7,6 +7,7 @@ from kfac_cli.options.declare import REQUIRED, declare
 from kfac_cli.options.groups import (
     AsStored,
     Damped,
+    NoRounding,
     OfCurvature,
     Opening,
     Rounding,
@@ -51,7 +52,7 @@ class ClampOptions(MatrixOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmaOptions(Selecting, Opening, Rounding, Writing):
+class EmaOptions(Selecting, Opening, NoRounding, Writing):
     """The options of `matrix ema`."""
 
     decay: float = declare(REQUIRED, "The share of CURRENT, from 0 to 1.", metavar="D")
