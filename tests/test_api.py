@@ -102,5 +102,5 @@ def test_every_public_name_is_documented():
 
 def test_a_masked_array_is_refused():
     masked = np.ma.masked_greater(np.diag([1.0, 1e9]), 10)
-    with pytest.raises(kfac_cli.InvalidParameterError, match="masked"):
-        kfac_cli.trace(masked)
+    with pytest.raises(k.InvalidParameterError, match="masked"):
+        k.trace(masked)
