@@ -28,7 +28,7 @@ def kron(
     """
     from kfac_cli.commands.transform import matrix
 
-    run = partial(matrix.kron, a, b, options, COMMAND_LINE)
+    run = partial(matrix.kron, a, b, options)
     return show(view, matrix.COLUMNS, run, options.output)
 
 
@@ -61,7 +61,7 @@ def diag(vector: Vector, options: MatrixOptions, view: Viewing) -> int:
     """
     from kfac_cli.commands.transform import matrix
 
-    run = partial(matrix.diag, vector, options, COMMAND_LINE)
+    run = partial(matrix.diag, vector, options)
     return show(view, matrix.COLUMNS, run, options.output)
 
 
@@ -79,7 +79,7 @@ def symmetrize(
     """
     from kfac_cli.commands.transform import matrix
 
-    run = partial(matrix.symmetrize, source, options, COMMAND_LINE)
+    run = partial(matrix.symmetrize, source, options)
     return show(view, matrix.COLUMNS, run, options.output)
 
 
@@ -93,5 +93,5 @@ def clamp(vector: Vector, options: ClampOptions, view: Viewing) -> int:
     """
     from kfac_cli.commands.transform import matrix
 
-    run = partial(matrix.clamp, vector, options, COMMAND_LINE)
+    run = partial(matrix.clamp, vector, options)
     return show(view, matrix.COLUMNS, run, options.output)

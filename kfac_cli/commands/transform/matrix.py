@@ -36,7 +36,7 @@ COLUMNS = (
 Operation = Callable[..., Floats]
 
 
-def kron(a: str, b: str, options: MatrixOptions, runtime: Runtime) -> Result:
+def kron(a: str, b: str, options: MatrixOptions) -> Result:
     """Write the Kronecker product [m p, n q] of the matrices at `a` [m, n] and `b` [p, q]."""
     with Sources(options.raw) as opened:
         snapshots = [opened.one(a), opened.one(b)]
@@ -111,19 +111,19 @@ def _on_derived(source: str, matches: Sequence[Match]) -> list[Remark]:
     return remarks
 
 
-def diag(vector: str, options: MatrixOptions, runtime: Runtime) -> Result:
+def diag(vector: str, options: MatrixOptions) -> Result:
     """Write the matrix [n, n] that has the array at `vector` [n] on its diagonal."""
     result = Result("matrix diag", COLUMNS, heading=[f"diag({vector})"])
     return _apply_to_one(algebra.diagonal, vector, options, result)
 
 
-def symmetrize(matrix: str, options: MatrixOptions, runtime: Runtime) -> Result:
+def symmetrize(matrix: str, options: MatrixOptions) -> Result:
     """Write (M + M^T) / 2 of the array at `matrix`, which is [d, d] or [k, d, d]."""
     result = Result("matrix symmetrize", COLUMNS, heading=[f"(M + M^T) / 2 of {matrix}"])
     return _apply_to_one(algebra.symmetric_part, matrix, options, result)
 
 
-def clamp(vector: str, options: ClampOptions, runtime: Runtime) -> Result:
+def clamp(vector: str, options: ClampOptions) -> Result:
     """Write the array at `vector` [n], held between `options.min` and `options.max`."""
 
     def clamped(array: LazyArray) -> Floats:
