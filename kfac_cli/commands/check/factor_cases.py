@@ -86,6 +86,9 @@ class FactorCases:
             first = members[0]
             member_cases = [cases[factor] for factor in members if factor in cases]
             if first.entry.stack and len(member_cases) == whole.array.shape[0]:
+                is_empty = not any(case.profile.frobenius for case in member_cases)
+                for case in member_cases:
+                    case.in_empty_stack = is_empty
                 yield StackCase(
                     source=whole.source,
                     name=whole.name,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kfac_cli.commands.check.dampings import damping_lines, one_damping_for_all, shared_damping
 from kfac_cli.commands.check.options import CheckOptions
+from kfac_cli.commands.check.singular_count import singular_lines
 from kfac_cli.commands.check.subjects import (
     ArrayCase,
     Case,
@@ -181,7 +182,7 @@ def _nothing_to_judge(snapshots: Sequence[Snapshot]) -> Message:
 
 def _closing(cases: Sequence[Case], gate: Gate) -> list[str]:
     """Return the last lines: any damping that mends all, then the verdict and what was judged."""
-    lines = []
+    lines = singular_lines(cases)
     if enough := one_damping_for_all(cases, gate.findings):
         lines.append(f"With {as_option(enough)}, not-invertible is gone.")
     counts = Counter(NOUNS.get(type(case)) for case in cases)

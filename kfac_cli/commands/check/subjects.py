@@ -128,6 +128,11 @@ class DampedCase(Case, ABC):
             rank *= side.measured.rank
         return rank
 
+    @property
+    def is_left_to_zero(self) -> bool:
+        """Whether a matrix of it is empty, so that any other finding would only repeat `zero`."""
+        return any(side.is_empty and "zero" not in side.settings.ignore for side in self.sides)
+
 
 @dataclass(kw_only=True, eq=False)
 class MatrixCase(DampedCase):
@@ -139,6 +144,11 @@ class MatrixCase(DampedCase):
     def profile(self) -> Profile:
         """What one pass over M gave."""
         return self.measured.profile
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether M is all zeros, and so is any whole that it is a part of."""
+        return not self.profile.frobenius
 
     @property
     def sides(self) -> list["MatrixCase"]:
@@ -168,6 +178,11 @@ class FactorCase(MatrixCase):
     # Under pi and exact damping and EK-FAC, what is inverted is the layer and not each factor.
     judged_as_layer: bool = False
     within: "LayerCase | None" = field(default=None, repr=False)
+    in_empty_stack: bool = False  # every member of its stack is all zeros
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.profile.frobenius and (self.in_empty_stack or not self.stacked)
 
     @property
     def is_inverted(self) -> bool:

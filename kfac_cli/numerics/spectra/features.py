@@ -27,6 +27,7 @@ class Outliers(NamedTuple):
     indices: tuple[int, ...]  # the largest first
     share: float  # of the trace
     typical: float  # the upper quartile of the diagonal
+    bulk: float  # the diagonal entry that nine in ten of the other live features do not exceed
     floor: float  # the noise floor, once they are scaled down to `typical`
 
 
@@ -53,7 +54,9 @@ def find_outliers(matrix: Floats, precision: str, unit: float) -> Outliers | Non
     if share <= 0.5:
         return None
     largest_first = np.argsort(-diagonal)[: len(large)]
-    outliers = Outliers(tuple(largest_first.tolist()), share, upper_quartile, floor=math.nan)
+    others = positive[: -len(large)]
+    bulk = float(np.quantile(others, 0.9, method="inverted_cdf"))
+    outliers = Outliers(tuple(largest_first.tolist()), share, upper_quartile, bulk, floor=math.nan)
     return outliers._replace(floor=_floor_scaled_down(matrix, outliers, precision, unit))
 
 

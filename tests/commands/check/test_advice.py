@@ -33,8 +33,9 @@ def test_advice_under_a_relative_damping_is_relative(kfac, mode):
 def test_no_relative_damping_is_advised_for_a_zero_matrix(kfac):
     save_h5("f.h5", {"zero": np.zeros((3, 3)), "sick": SICK})
     result = kfac("check f.h5 --relative-damping 0.01")
-    assert "no relative damping works" in result.out
-    assert "is gone" not in result.out
+    findings = kfac("check f.h5 --relative-damping 0.01 --json").json["findings"]
+    assert [(f["rule"], f["damping"]) for f in findings if f["name"] == "zero"] == [("zero", None)]
+    assert "zero: at damping" not in result.out
 
 
 def test_the_closing_advice_is_no_lower_than_a_layer_s_own_damping(kfac):

@@ -9,6 +9,7 @@ from kfac_cli.commands.check.subjects import (
     FactorCase,
     LayerCase,
 )
+from kfac_cli.measuring.outliers import outliers_of
 from kfac_cli.numerics.norms import ratio
 from kfac_cli.rules.rule import Hit, Need
 
@@ -21,7 +22,8 @@ class Flat(CheckRule[DampedCase]):
 
     It fires when a damped layer's condition number is under 1.1, so that no direction is scaled a
     tenth more than another. In `factor` mode it also fires on one factor that lies under a tenth of
-    the damping.
+    the damping. A relative damping is a share of the trace, so it also fires where a few features
+    hold the trace and lift the damping above nine in ten of the others. It names those few.
 
     Why it matters: The preconditioner costs time and changes nothing.
 
@@ -29,7 +31,7 @@ class Flat(CheckRule[DampedCase]):
     of 2 becomes 3e-5, far under a damping of 1e-3.
 
     What to do: Lower the damping, or mend the scale. Early in training, a moving average may still
-    be the identity that it started from.
+    be the identity that it started from. Where a few features hold the trace, scale them down.
     """
 
     name = "flat"
@@ -40,9 +42,11 @@ class Flat(CheckRule[DampedCase]):
     remedy = "Lower the damping, or check the factors' scale against `kfac factors`."
 
     def test(self, case: DampedCase) -> Hit | None:
-        if case.settings.damping is None:
+        if case.settings.damping is None or case.is_left_to_zero:
             return None
-        return _of_factor(case) if isinstance(case, FactorCase) else _of_layer(case)
+        if isinstance(case, FactorCase):
+            return _of_factor(case) or _of_features(case)
+        return _of_layer(case)
 
 
 def _of_layer(case: DampedCase) -> Hit | None:
@@ -74,3 +78,41 @@ def _of_factor(case: FactorCase) -> Hit | None:
         return Hit(evidence, cause, "Lower the damping.", gravity=case.damping / largest)
     cause += " G from a mean loss is too small by the batch size squared."
     return Hit(evidence, cause, gravity=case.damping / largest)
+
+
+def _of_features(case: FactorCase) -> Hit | None:
+    """Return a hit if a few features lift a relative damping above nearly all the others.
+
+    This reads the diagonal alone, so it fires alike at both bounds on the eigenvalues.
+    """
+    outliers = case.profile.outliers
+    damping = case.settings.damping
+    if outliers is None or damping is None or not damping.relative:
+        return None
+    added = _added_to(case)
+    without_them = added * (1 - outliers.share)
+    if not without_them < outliers.bulk < added:
+        return None
+    evidence = (
+        f"{outliers_of(case.profile)}, so the relative damping comes to {added:.3g}, while nine in "
+        f"ten of the other features have a diagonal entry of {outliers.bulk:.3g} or less"
+    )
+    return Hit(
+        evidence,
+        "The damping follows the few large features, and swamps the curvature of the rest.",
+        "Scale those features down, leave them out of the mean, or use an absolute damping.",
+        gravity=added / outliers.bulk,
+    )
+
+
+def _added_to(case: FactorCase) -> float:
+    """Return what the damping adds to a factor's diagonal, or 0 if EK-FAC damps in its place."""
+    if case.is_inverted:
+        return case.damping
+    layer = case.within
+    if layer is None:
+        return 0.0
+    # Exact damping is added to the product, so it is held against a mean eigenvalue of the other.
+    if case is layer.a:
+        return layer.shifts.a + ratio(layer.shifts.product, layer.g.mean_eigenvalue)
+    return layer.shifts.g + ratio(layer.shifts.product, layer.a.mean_eigenvalue)

@@ -33,7 +33,7 @@ class MaxCondition(CheckRule[DampedCase]):
 
     def test(self, case: DampedCase) -> Hit | None:
         limit = case.settings.max_condition
-        if limit is None or not case.is_inverted:
+        if limit is None or not case.is_inverted or case.is_left_to_zero:
             return None
         condition = case.damped.condition
         if math.isnan(condition) or condition <= limit:

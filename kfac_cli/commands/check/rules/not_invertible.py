@@ -27,7 +27,7 @@ class NotInvertible(CheckRule[DampedCase]):
 
     It needs a damping: given, in the config, or recorded by the library. It judges what is
     inverted, which is each factor in `factor` mode, and the whole layer under `pi`, `exact` and
-    EK-FAC.
+    EK-FAC. A factor that is all zeros is left to `zero`, and no damping is advised for it.
 
     Why it matters: Cholesky fails on such a matrix, and a general inverse explodes.
 
@@ -46,10 +46,12 @@ class NotInvertible(CheckRule[DampedCase]):
 
     def test(self, case: DampedCase) -> Hit | None:
         given = case.settings.damping
-        if given is None or not case.is_inverted:
+        if given is None or not case.is_inverted or case.is_left_to_zero:
             return None
         if case.damped.invertible or case.damped.low is None:
             return None
+        if not all(side.profile.frobenius for side in case.sides):
+            return _of_zero_matrix(case)
         evidence = (
             f"at damping {case.damping:g} the smallest eigenvalue is "
             f"{case.damped.low:.3g}{rank_clause(case)}; "
@@ -75,6 +77,18 @@ class NotInvertible(CheckRule[DampedCase]):
             damping=absolute.amount if absolute else None,
             relative_damping=advised.amount if advised.relative else None,
         )
+
+
+def _of_zero_matrix(case: DampedCase) -> Hit:
+    """Return the hit for zeros that `zero` passes, such as one dead member of a stack."""
+    what = "one of its factors" if isinstance(case, LayerCase) else "it"
+    return SpectrumHit(
+        f"{what} is all zeros, and its damping comes to {case.damping:g}",
+        "There is no curvature to invert, and a damping would only stand in for it.",
+        "Give it data, or leave it out of the inversion.",
+        gravity=math.inf,
+        rank=case.rank,
+    )
 
 
 def _remedy(case: DampedCase) -> str:

@@ -24,6 +24,7 @@ class Singular(CheckRule[FactorCase]):
 
     It fires when the least eigenvalue is within the noise floor. Dead units, a softmax, few samples
     and a few very large features all cause that in healthy training, so it is a warning.
+    An optimiser's factors are only counted in the summary, since its epsilon covers them.
 
     Why it matters: The factor cannot be inverted without a damping. Where most eigenvalues are
     equal, a GPU's eigensolver may fail, and damping does not cure that.
@@ -44,13 +45,13 @@ class Singular(CheckRule[FactorCase]):
     )
 
     def test(self, case: FactorCase) -> Hit | None:
+        if case.in_optimiser or case.is_left_to_zero:
+            return None
         if case.settings.damping is not None or case.damped.low is None:
             return None
         if case.damped.status not in (Status.SINGULAR, Status.NEAR_SINGULAR):
             return None
         profile = case.profile
-        if not profile.frobenius and not case.stacked and "zero" not in case.settings.ignore:
-            return None  # that has a rule of its own
         evidence = _evidence(case)
         nulls = 0 if case.rank is None else profile.size - case.rank
         cause = _cause(case, nulls)
@@ -63,8 +64,6 @@ class Singular(CheckRule[FactorCase]):
             )
             wider = "" if profile.precision == "float64" else " or in float64"
             remedy = f"If it does, solve on the CPU{wider}."
-        elif case.in_optimiser:
-            remedy = "The optimiser's own epsilon covers it."
         return SpectrumHit(evidence, cause, remedy, gravity=nulls / profile.size, rank=case.rank)
 
 
