@@ -23,6 +23,9 @@ CLEARLY = 0.7
 # Lag does not explain a transposed or reversed array that fits to rounding, and so many times
 # better than the array as it is.
 FAR_BETTER = 100
+# A shift, a scale or an order explains wrong eigenvalues only if it leaves less than this share of
+# their error. Otherwise an error that is just past rounding could be fitted by chance.
+UNEXPLAINED = 0.1
 
 
 class PairVerdict(NamedTuple):
@@ -165,7 +168,30 @@ def _judge_fresh_values(
         return Verdict()
     if _misfit(values[::-1], diagonal, schedule) <= limit:
         return Verdict(Flaw.REVERSED, size, limit)
-    return Verdict(Flaw.UNFIT, size, limit)
+    explained = _explain(values, diagonal, schedule, min(limit, UNEXPLAINED * size))
+    if explained is None:
+        return Verdict(Flaw.UNFIT, size, limit)
+    return explained
+
+
+def _explain(
+    values: Floats, diagonal: Floats, schedule: RefreshSchedule, limit: float
+) -> Verdict | None:
+    """Return the shift, scale or order that makes wrong `values` [n] fit `diagonal` [n] to `limit`.
+
+    It is None unless exactly one does. Where all eigenvalues are equal, a shift is also a scale.
+    """
+    due = diagonal / (schedule.kept or 1.0)
+    explanations = []
+    shift = float((values - due).mean())
+    if _misfit(values - shift, diagonal, schedule) <= limit:
+        explanations.append(Verdict(Flaw.SHIFTED, shift, limit))
+    scale = ratio(float(values @ due), float(due @ due))
+    if 0 < scale < math.inf and _misfit(values / scale, diagonal, schedule) <= limit:
+        explanations.append(Verdict(Flaw.SCALED, scale, limit))
+    if _misfit(np.sort(values), np.sort(diagonal), schedule) <= limit:
+        explanations.append(Verdict(Flaw.PERMUTED, _misfit(values, diagonal, schedule), limit))
+    return explanations[0] if len(explanations) == 1 else None
 
 
 def _judge_lagging_values(

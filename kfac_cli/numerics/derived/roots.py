@@ -130,6 +130,9 @@ def _other_power(values: Floats, factor: Floats, power: float, limit: float) -> 
     """Return the power that X fits, if it fits one tightly and its own far less. Lag cannot."""
     if len(values) < FEWEST_TO_TELL_POWER:
         return None
+    # A root that is still c I but for rounding, as before any gradient came, fits any power.
+    if power * np.ptp(values) <= limit * values.max():
+        return None
     identity = np.eye(len(values))
 
     def free_misfit(candidate: float) -> float:

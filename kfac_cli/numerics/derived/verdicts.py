@@ -16,6 +16,9 @@ class Flaw(Enum):
     UNFIT = auto()  # it is not what the factor gives
     TRANSPOSED = auto()  # the eigenvectors are in rows
     REVERSED = auto()  # the eigenvalues are in the opposite order to their vectors
+    PERMUTED = auto()  # they are in some other order than their vectors
+    SHIFTED = auto()  # one number was added to all the eigenvalues
+    SCALED = auto()  # all the eigenvalues were multiplied by one number
     NEGATIVE = auto()  # it is, or has, a negative eigenvalue
     ASYMMETRIC = auto()  # a root is not symmetric
     POWER = auto()  # it is another power of the factor
@@ -44,9 +47,10 @@ class Skip(Enum):
 class Verdict(NamedTuple):
     """The outcome for one array. `Verdict()` says that it is sound.
 
-    `size` is the measure that shows the flaw, and `limit` what would have been sound. Three flaws
+    `size` is the measure that shows the flaw, and `limit` what would have been sound. Some flaws
     use them otherwise. NEGATIVE: the smallest and the largest eigenvalue. POWER: the exponent
-    found and the one due. TRANSPOSED: the off-diagonal share with Q and with Q^T.
+    found and the one due. TRANSPOSED: the off-diagonal share with Q and with Q^T. The `size` of
+    SHIFTED is what was added, and that of SCALED is the multiple.
     """
 
     flaw: Flaw | None = None
