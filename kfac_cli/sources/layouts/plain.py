@@ -13,6 +13,7 @@ from kfac_cli.model.schedule import RefreshSchedule
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.sources.layouts.hessians import misnamed_factors
 from kfac_cli.sources.layouts.reader import CORRECTED
+from kfac_cli.sources.layouts.symmetry import Form, form_of
 from kfac_cli.text import stem
 
 # An array's name is that of its layer, a separator, and its role. The first two may be left out.
@@ -21,6 +22,10 @@ FACTOR = re.compile(LAYER_PREFIX + r"(?P<role>[AGag])", re.S)
 # An Embedding's A, as a vector.
 DIAGONAL_FACTOR = re.compile(LAYER_PREFIX + r"(?P<role>A)_diagonal", re.S)
 DERIVED = re.compile(LAYER_PREFIX + rf"(?P<role>(?:Q|eigenvalues_|inverse_)[AG]|{CORRECTED})", re.S)
+# The side may also come first, as in `A_fc1`. Some papers and libraries call G `B`.
+SIDE_FIRST = re.compile(r"(?P<group>.*/)?(?P<role>[ABG])_(?P<layer>[^/]+)", re.S)
+# What follows the side in a name like `A_inv` is no layer's name.
+NO_LAYER = re.compile(r"(inv(erse)?|eig[a-z]*|sqrt|root|chol[a-z]*|diag(onal)?|log)([_.].*)?", re.I)
 # The spellings of A and G that pair up. Those of one case come first.
 PAIRINGS = ("A", "G"), ("a", "g"), ("A", "g"), ("a", "G")
 # What PyTorch's optimisers keep for each entry of a weight. Being positive, it can look symmetric.
@@ -94,10 +99,13 @@ def _plain_layers(snapshot: Snapshot, scope: str) -> list[Layer]:
             unnamed.append(entry)
 
     alone = len(snapshot.subjects) == 1
+    layers = _side_first_layers(unnamed, scope, alone)
+    paired = {entry for layer in layers for entry in layer.entries}
+    unnamed = [entry for entry in unnamed if entry not in paired]
     if alone:
-        layers = [_single(entry) for entry in unnamed if _is_matrix(entry, snapshot.named)]
+        layers += [_single(entry) for entry in unnamed if _is_matrix(entry, snapshot.named)]
     else:
-        layers = _single_matrices(snapshot, unnamed)
+        layers += _single_matrices(snapshot, unnamed)
 
     # A layer's derived arrays go with the first of its pairs, or else with the first of its halves.
     for key, by_role in factors.items():
@@ -113,6 +121,42 @@ def _plain_layers(snapshot: Snapshot, scope: str) -> list[Layer]:
     for key, by_role in derived.items():
         layers.append(_layer(key.name, {}, by_role))
     return layers
+
+
+def _side_first_layers(entries: list[Entry], scope: str, alone: bool) -> list[Layer]:
+    """Return a layer for each `A_x` among `entries` that has a `G_x`, or else a `B_x`.
+
+    An array that is `alone` in its source is half a layer, whose other half may be another file.
+    """
+    by_layer: dict[str, dict[str, Entry]] = defaultdict(dict)
+    for entry in entries:
+        match = SIDE_FIRST.fullmatch(entry.name)
+        if not match or NO_LAYER.fullmatch(match["layer"]):
+            continue
+        if is_square(entry.array.shape) and not _is_never_a_factor(entry):
+            by_layer[(match["group"] or "") + match["layer"]][match["role"]] = entry
+
+    layers = []
+    for name, by_role in by_layer.items():
+        a = by_role.get("A")
+        g = by_role.get("G") or by_role.get("B")
+        if alone:
+            sides = {side: entry for side, entry in (("A", a), ("G", g)) if entry}
+            layers.append(replace(_layer(name, sides, {}), mate=(scope, name, "side first")))
+        elif a and g and _can_pair(a, g):
+            layers.append(_layer(name, {"A": a, "G": g}, {}))
+    return layers
+
+
+def _can_pair(a: Entry, g: Entry) -> bool:
+    """Return whether two square arrays are of one depth, and at least one may be a factor.
+
+    Adapters and state-space models also call their weights A and B, and those are not symmetric.
+    """
+    if a.array.shape[:-2] != g.array.shape[:-2]:
+        return False
+    forms = {form_of(a), form_of(g)}
+    return Form.SYMMETRIC in forms or Form.ASYMMETRIC not in forms
 
 
 def _layer_key(match: re.Match[str]) -> LayerKey:
