@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from kfac_cli.commands.check.arrays import array_cases, missing_cases
 from kfac_cli.commands.check.chart import check_chart
+from kfac_cli.commands.check.company import mark_company
 from kfac_cli.commands.check.derived import derived_cases
 from kfac_cli.commands.check.ekfac import corrected_cases, under_ekfac
+from kfac_cli.commands.check.excuses import excuse_zeros
 from kfac_cli.commands.check.factors import factor_cases
 from kfac_cli.commands.check.judge import apply_rules
 from kfac_cli.commands.check.options import CheckOptions
@@ -69,7 +71,9 @@ def _examine(
 
     ekfac = under_ekfac(found, config, options.curvature)
     # The page draws each factor's eigenvalues, so for it bounds will not do.
-    factors, on_factors = factor_cases(found, config, ekfac, workers, exact=bool(options.html))
+    factors, on_factors = factor_cases(
+        snapshots, found, config, ekfac, workers, exact=bool(options.html)
+    )
     derived, on_derived = derived_cases(found, factors, config, workers)
     layers, on_layers = corrected_cases(ekfac, found, [*factors, *derived], workers)
     remarks += on_factors + on_derived + on_layers
@@ -77,4 +81,6 @@ def _examine(
         held = list(selectable(snapshots, by_layer=True))
         remarks += config.warn_of_overrides(unmatched(config.override_globs, held))
     cases = [*missing, *arrays, *factors, *derived, *layers]
+    remarks += excuse_zeros(snapshots, factors)
+    mark_company(cases)
     return Examined(snapshots, cases, remarks, under_ekfac=bool(ekfac))

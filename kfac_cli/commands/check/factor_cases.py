@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kfac_cli.commands.check.settings import factor_names, factor_settings
 from kfac_cli.commands.check.subjects import (
@@ -33,6 +33,7 @@ class FactorCases:
     config: Config
     corrected: Container[Entry | None]  # the EK-FAC eigenvalues that stand for their layers
     settings: Mapping[Factor, Settings]
+    samples: Mapping[Factor, int] = field(default_factory=dict)  # the counts saved beside some
 
     def given(self, measured: Mapping[Factor, Measurements]) -> list[Case]:
         """Return a case for each measured matrix, then for each whole stack and each layer."""
@@ -74,6 +75,7 @@ class FactorCases:
             settings=settings,
             layer=layer,
             measured=measured,
+            samples=self.samples.get(factor),
             stacked=entry.stack is not None,
             judged_as_layer=layer.corrected in self.corrected,
         )

@@ -1,17 +1,19 @@
 """Measures the factors that `check` has selected, no more exactly than its rules need."""
 
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 
 from kfac_cli.choices import DampingMode
 from kfac_cli.commands.check.factor_cases import FactorCases
 from kfac_cli.commands.check.judge import RULES, apply_rules
+from kfac_cli.commands.check.samples import needs_rank, telling_counts
 from kfac_cli.commands.check.settings import factor_names, factor_settings
 from kfac_cli.commands.check.subjects import Case
 from kfac_cli.measuring.jobs import measuring, narrow_ones, own_damping, run_each
 from kfac_cli.model.arrays import is_square
 from kfac_cli.model.damping import NO_DAMPING, Damping
 from kfac_cli.model.layer import Entry
+from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.views import Divided
 from kfac_cli.numerics.spectra.measurements import Measurements
 from kfac_cli.options.config import Config
@@ -28,6 +30,7 @@ BOUNDED_WORK = 1000**3
 
 
 def factor_cases(
+    snapshots: Sequence[Snapshot],
     found: Found,
     config: Config,
     corrected: Container[Entry | None],
@@ -51,13 +54,18 @@ def factor_cases(
                 measured[factor] = exactly[factor]
             else:
                 del measured[factor]
+    samples = telling_counts(snapshots, measured, settings)
+    if unranked := {f: settings[f] for f in samples if needs_rank(measured[f], samples[f])}:
+        ranked, errors = _measure(unranked, (), workers, complete=True)
+        measured |= ranked
+        remarks += errors
 
     def is_damped_as_layer(factor: Factor) -> bool:
         is_ekfac = factor.layer.corrected in corrected
         return settings[factor].mode is not DampingMode.FACTOR and not is_ekfac
 
     remarks += found.warn_of_halves(is_damped_as_layer)
-    return cases.given(measured), remarks
+    return replace(cases, samples=samples).given(measured), remarks
 
 
 def _worth_bounding(settings: Mapping[Factor, Settings]) -> set[Factor]:
@@ -77,9 +85,15 @@ def _worth_bounding(settings: Mapping[Factor, Settings]) -> set[Factor]:
 
 
 def _measure(
-    settings: Mapping[Factor, Settings], bounded: Container[Factor], workers: Workers
+    settings: Mapping[Factor, Settings],
+    bounded: Container[Factor],
+    workers: Workers,
+    complete: bool = False,
 ) -> tuple[dict[Factor, Measurements], list[Remark]]:
-    """Return the measurements of the factors in `settings`, and the errors of those with none."""
+    """Return the measurements of the factors in `settings`, and the errors of those with none.
+
+    `complete` asks for every eigenvalue, and so for the rank.
+    """
     entries = {factor: _as_inverted(factor, own) for factor, own in settings.items()}
     precisions = {entry: settings[factor].precision for factor, entry in entries.items()}
     in_bulk = narrow_ones(precisions, workers)
@@ -90,6 +104,7 @@ def _measure(
             precision=precisions[entry],
             skip_weight=factor.layer.presumed,
             bounds=factor in bounded,
+            complete=complete,
             count=True,
         )
         for factor, entry in entries.items()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 
 from kfac_cli.choices import DampingMode
@@ -17,6 +18,14 @@ from kfac_cli.options.settings import Settings
 from kfac_cli.report.content import RowKey
 
 
+class Company(Enum):
+    """What else in its source is not finite, beside an array that holds NaN or Inf."""
+
+    ALONE = auto()  # no other array that was read
+    IDLE_EXPERT = auto()  # only experts' scales, as it is one, and other experts' are finite
+    SPREAD = auto()  # other arrays too
+
+
 @dataclass(kw_only=True, eq=False)
 class Case:
     """Something that is judged, with the settings that hold for it."""
@@ -25,6 +34,7 @@ class Case:
     name: str
     settings: Settings
     layer: Layer | None = None  # the one that it is, or is a part of
+    company: Company = Company.ALONE  # set if it holds NaN or Inf
 
     @property
     def key(self) -> RowKey:
@@ -179,6 +189,8 @@ class FactorCase(MatrixCase):
     judged_as_layer: bool = False
     within: "LayerCase | None" = field(default=None, repr=False)
     in_empty_stack: bool = False  # every member of its stack is all zeros
+    samples: int | None = None  # the count saved beside it, if that may account for a fault
+    excused: bool = False  # it is all zeros, and the checkpoint shows why that is healthy
 
     @property
     def is_empty(self) -> bool:

@@ -2,9 +2,11 @@
 
 import math
 
-from kfac_cli.commands.check.subjects import DampedCase, DerivedCase
+from kfac_cli.commands.check.subjects import Case, DampedCase, DerivedCase, FactorCase
+from kfac_cli.model.experts import expert_family
 from kfac_cli.numerics.precision import coarsest
 from kfac_cli.spelling import option
+from kfac_cli.text import count
 
 FOREIGN = "It comes from another layer or step, or the factor was changed after it was derived."
 WIDENED = "It may have been summed in a narrower type and widened before saving."
@@ -21,6 +23,20 @@ def rank_clause(case: DampedCase) -> str:
     if case.rank is None or case.rank == size:
         return ""
     return f"; rank {case.rank} of {size}"
+
+
+def samples_clause(case: FactorCase) -> str:
+    """Return the saved count of samples against the width, for the end of some evidence."""
+    if case.samples is None:
+        return ""
+    return f"; it saw {count(case.samples, 'sample')} for a width of {case.profile.size}"
+
+
+def more_samples(case: Case) -> str:
+    """Return the remedy for a statistic that has seen too few samples."""
+    if expert_family(case.name):
+        return "Calibrate on more data, or send every token to every expert while calibrating."
+    return "Collect it over more data."
 
 
 def precision_of(case: DampedCase) -> str:

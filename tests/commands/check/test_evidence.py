@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import gram, noise, save_h5, soap
+from tests.support import DATA, gram, noise, save_h5, soap, with_spectrum
 
 
 def findings(kfac, line):
@@ -72,3 +72,60 @@ def test_an_optimiser_s_singular_factors_are_only_counted(kfac):
     result = kfac("check opt.pkl --strict")
     assert result.code == 0
     assert "The optimiser has 1 singular factor, which its epsilon covers." in result.out
+
+
+def evidence(kfac, line):
+    return [x["message"] for x in kfac(f"{line} --json").json["findings"]]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda w: w + 0.04, "all are 0.04 too high"),
+        (lambda w: w - 0.5, "all are 0.5 too low"),
+        (lambda w: w * 64, "all are 64 times too large"),
+        (lambda w: w / 8, "all are 8 times too small"),
+        (lambda w: np.roll(w, 1), "fit it in another order"),
+        (lambda w: w**2, "rounding explains"),
+    ],
+)
+def test_wrong_eigenvalues_are_explained_by_what_fits(kfac, spoil, said):
+    factor = with_spectrum([1, 2, 4, 7, 9])
+    values, basis = np.linalg.eigh(factor)
+    save_h5("f.h5", {"fc/A": factor, "fc/QA": basis, "fc/eigenvalues_A": spoil(values)})
+    (message,) = evidence(kfac, "check f.h5")
+    assert said in message
+    assert ("order" in message) == ("order" in said)
+
+
+def test_a_damping_added_in_place_is_counted(kfac):
+    line = f"check {DATA}/cases/damping_added_in_place/inverse.pt"
+    messages = evidence(kfac, line)
+    assert len(messages) == 2
+    assert all("0.04 too high, 40 times the recorded damping" in message for message in messages)
+
+
+def test_a_root_of_nearly_its_first_factor_is_not_another_power(kfac):
+    assert kfac(f"check {DATA}/cases/zero_head/shampoo_step10.pt --strict").code == 0
+
+
+def experts(scales):
+    arrays = {f"experts.{i}.weight": noise(3, 4, seed=i) for i in range(len(scales))}
+    return arrays | {f"experts.{i}.input_scale": np.array([x]) for i, x in enumerate(scales)}
+
+
+def test_an_idle_expert_s_scale_is_no_divergence(kfac):
+    np.savez("m.npz", **experts([2.0, 3.0, np.nan, np.nan]))
+    out = kfac("check m.npz").out
+    assert "saw no token" in out
+    assert "diverge" not in out
+
+
+@pytest.mark.parametrize(("spoilt", "diverged"), [(1, False), (2, True)])
+def test_divergence_is_named_only_where_nan_has_spread(kfac, spoilt, diverged):
+    arrays = experts([2.0, 3.0, 4.0])
+    for i in range(spoilt):
+        arrays[f"experts.{i}.weight"][0, 0] = np.nan
+    np.savez("m.npz", **arrays)
+    result = kfac("check m.npz")
+    assert (result.code, "diverge" in result.out, "token" in result.out) == (1, diverged, False)

@@ -5,7 +5,9 @@ from kfac_cli.commands.check.subjects import (
     FactorCase,
 )
 from kfac_cli.commands.check.wording import (
+    more_samples,
     rank_clause,
+    samples_clause,
 )
 from kfac_cli.measuring.outliers import outliers_of
 from kfac_cli.numerics.precision import HALF
@@ -20,18 +22,21 @@ REPEATED = 32
 
 
 class Singular(CheckRule[FactorCase]):
-    """A factor is singular, and no damping is known.
+    """A factor is singular, and no damping is known or its samples were too few.
 
     It fires when the least eigenvalue is within the noise floor. Dead units, a softmax, few samples
     and a few very large features all cause that in healthy training, so it is a warning.
     An optimiser's factors are only counted in the summary, since its epsilon covers them.
+    Under a damping it still fires on a lone Hessian or an expert's factor, if the count saved
+    beside it is under its width and its rank confirms that count.
 
     Why it matters: The factor cannot be inverted without a damping. Where most eigenvalues are
     equal, a GPU's eigensolver may fail, and damping does not cure that.
 
     Example: A of 512 features, summed over a batch of 64 examples, has rank 64 at most.
 
-    What to do: Give --damping, to check the value that you train with.
+    What to do: Give --damping, to check the value that you train with. Where samples were too few,
+    collect more.
     """
 
     name = "singular"
@@ -47,6 +52,8 @@ class Singular(CheckRule[FactorCase]):
     def test(self, case: FactorCase) -> Hit | None:
         if case.in_optimiser or case.is_left_to_zero:
             return None
+        if hit := _of_few_samples(case):
+            return hit
         if case.settings.damping is not None or case.damped.low is None:
             return None
         if case.damped.status not in (Status.SINGULAR, Status.NEAR_SINGULAR):
@@ -65,6 +72,25 @@ class Singular(CheckRule[FactorCase]):
             wider = "" if profile.precision == "float64" else " or in float64"
             remedy = f"If it does, solve on the CPU{wider}."
         return SpectrumHit(evidence, cause, remedy, gravity=nulls / profile.size, rank=case.rank)
+
+
+def _of_few_samples(case: FactorCase) -> Hit | None:
+    """Return a hit if the saved count is under the width, and no less than the rank.
+
+    A higher rank shows that something else was counted, such as sequences of many tokens.
+    """
+    width = case.profile.size
+    if case.samples is None or case.rank is None or not case.rank <= case.samples < width:
+        return None
+    unseen = width - case.rank
+    return SpectrumHit(
+        f"rank {case.rank} of {width}{samples_clause(case)}",
+        "It has seen fewer samples than it has features, so in the other directions only a "
+        "damping stands in for the curvature.",
+        more_samples(case),
+        gravity=unseen / width,
+        rank=case.rank,
+    )
 
 
 def _evidence(case: FactorCase) -> str:
