@@ -28,6 +28,10 @@ class RefreshSchedule(NamedTuple):
     scaled: bool = False  # it derives from some multiple of T
     iterative: bool = False  # a refresh only approaches the answer
     from_identity: bool = False  # its averages begin as the identity, and not as zero
+    seeded: bool = False  # a factor is not zero even before any gradient has come
+    # How many parameters `step` counts for. One that has no gradient on the step of a refresh
+    # misses that refresh, while the others take the counter on.
+    shared_by: int = 1
 
     @property
     def begun(self) -> bool:

@@ -11,6 +11,7 @@ WHY_PARTIAL = {
     Partial.ILL_CONDITIONED: "it is too ill-conditioned for Newton's iteration to be exact",
     Partial.PSEUDO_INVERSE: "it is zero where its factor is, as a pseudo-inverse is",
     Partial.NOT_TRIANGULAR: "it is not triangular, as in some variants of PSGD",
+    Partial.MISSED_REFRESH: "its parameter seems to have had no gradient at the last refresh",
 }
 WHY_SKIPPED = {
     Skip.NOT_YET_UPDATED: "it is still as the optimiser set it up, before its first update.",

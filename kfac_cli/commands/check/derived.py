@@ -19,6 +19,7 @@ from kfac_cli.numerics.derived.examine import (
     examine_axis,
     examine_corrected,
 )
+from kfac_cli.numerics.derived.missed import FLAWS_OF_AGE, fits_earlier_refresh
 from kfac_cli.numerics.derived.verdicts import Partial, Verdict
 from kfac_cli.numerics.spectra.damping import split
 from kfac_cli.numerics.spectra.profile import Profile
@@ -66,6 +67,7 @@ def derived_cases(
     root_verdicts, errors = run_each(root_jobs, workers, "Examining")
     verdicts |= root_verdicts
     remarks += errors
+    remarks += _excuse_missed_refreshes(examinations, verdicts, profiles, config, workers)
 
     cases = []
     for examination in examinations:
@@ -96,19 +98,11 @@ def _examinations(
     layer: Layer, selected: Mapping[Entry, Layer], factors: Sequence[Profile], config: Config
 ) -> Iterator[Examination]:
     """Yield the work on the `selected` derived arrays of `layer`, whose `factors` are measured."""
-    # A plain file's types are all that is known of how it was made.
-    solver = "float32" if layer.library else "float64"
-    common = Recipe(layer.schedule, solver=solver, summed_in=layer.summed_in)
     for axis in layer.axes:
         entries = {role: x for role, x in axis.derived_by_field.items() if x in selected}
         if not entries:
             continue
-        recipe = common._replace(
-            schedule=layer.schedule._replace(epsilon=_epsilon(layer, axis, factors)),
-            exponent=axis.exponent,
-            packing=axis.packing,
-            precision=derived_settings(config, layer, list(entries.values())).precision,
-        )
+        recipe = _axis_recipe(layer, axis, list(entries.values()), factors, config)
         run = partial(examine_axis, AxisArrays.of(axis), recipe)
         array = next(iter(entries.values())).array
         if "inverse" in entries:
@@ -118,10 +112,80 @@ def _examinations(
         yield Examination(layer, entries, job)
     if layer.corrected and layer.corrected in selected:
         entry = layer.corrected
-        recipe = common._replace(precision=derived_settings(config, layer, [entry]).precision)
-        covariances = [covariance.array for covariance in layer.covariances]
-        run = partial(examine_corrected, entry.array, _weight_shape(layer), covariances, recipe)
+        recipe = _recipe(layer, [entry], config)
+        axes = [AxisArrays.of(axis) for axis in layer.axes]
+        run = partial(examine_corrected, entry.array, _weight_shape(layer), axes, recipe)
         yield Examination(layer, {"corrected": entry}, Job(run, entry.array.label))
+
+
+def _recipe(layer: Layer, entries: Sequence[Entry], config: Config) -> Recipe:
+    """Return how the library of `layer` made its derived arrays `entries`."""
+    # A plain file's types are all that is known of how it was made.
+    solver = "float32" if layer.library else "float64"
+    precision = derived_settings(config, layer, entries).precision
+    return Recipe(layer.schedule, precision=precision, solver=solver, summed_in=layer.summed_in)
+
+
+def _axis_recipe(
+    layer: Layer, axis: Axis, entries: Sequence[Entry], factors: Sequence[Profile], config: Config
+) -> Recipe:
+    """Return the recipe for the `entries` of one `axis`, given the layer's measured `factors`."""
+    return _recipe(layer, entries, config)._replace(
+        schedule=layer.schedule._replace(epsilon=_epsilon(layer, axis, factors)),
+        exponent=axis.exponent,
+        packing=axis.packing,
+    )
+
+
+def _excuse_missed_refreshes(
+    examinations: Sequence[Examination],
+    verdicts: dict[Entry, dict[str, Verdict]],
+    profiles: Mapping[Layer, Sequence[Profile]],
+    config: Config,
+    workers: Workers,
+) -> list[Remark]:
+    """Take out of `verdicts` the flaws that a missed refresh explains. Return any job's errors."""
+    suspects = _may_have_missed(examinations, verdicts)
+    jobs = {}
+    for layer, flawed in suspects.items():
+        axes = [
+            (AxisArrays.of(axis), _axis_recipe(layer, axis, axis.derived, profiles[layer], config))
+            for axis in layer.axes
+            if axis.derived
+        ]
+        run = partial(fits_earlier_refresh, axes, layer.laws.equal_traces)
+        width = max(entry.array.shape[-1] for axis in layer.axes for entry in axis.derived)
+        jobs[flawed[0]] = Job(run, flawed[0].array.label, width=width, copies=ROOT_COPIES)
+    if not jobs:
+        return []
+
+    fits, errors = run_each(jobs, workers, "Examining")
+    excused = [first for flawed in suspects.values() if fits.get(flawed[0]) for first in flawed]
+    for first in excused:
+        for role, verdict in verdicts[first].items():
+            if verdict.flaw:
+                verdicts[first][role] = Verdict(partial=Partial.MISSED_REFRESH)
+    return errors
+
+
+def _may_have_missed(
+    examinations: Sequence[Examination], verdicts: Mapping[Entry, dict[str, Verdict]]
+) -> dict[Layer, list[Entry]]:
+    """Return the layers that look too old and share a counter, with the jobs that say so."""
+    flawed: defaultdict[Layer, list[Entry]] = defaultdict(list)
+    owners: defaultdict[str, set[str]] = defaultdict(set)
+    for examination in examinations:
+        layer = examination.layer
+        found = verdicts.get(examination.first, {}).values()
+        if layer.schedule.shared_by > 1 and any(x.flaw in FLAWS_OF_AGE for x in found):
+            flawed[layer].append(examination.first)
+            owners[examination.first.source].add(layer.owner)
+    # Some parameter had a gradient, or there would have been no step.
+    return {
+        layer: firsts
+        for layer, firsts in flawed.items()
+        if len(owners[firsts[0].source]) < layer.schedule.shared_by
+    }
 
 
 def _weight_shape(layer: Layer) -> tuple[int, ...] | None:

@@ -78,6 +78,13 @@ def judge_fit(
     return _judge_fit(basis, values, factor, schedule, limit, exact=True)
 
 
+def off_diagonal_share(basis: Array, factor: Array) -> float:
+    """Return the share of Q^T M Q that lies off its diagonal. A stack [k, n, n] gives its worst."""
+    n = basis.shape[-1]
+    members = zip(basis.reshape(-1, n, n), factor.reshape(-1, n, n), strict=True)
+    return max(_rotate(q, m, exact=True).off_share for q, m in members)
+
+
 def _judge_fit(
     basis: Array,
     values: Floats | None,

@@ -98,12 +98,12 @@ def examine_axis(arrays: AxisArrays, recipe: Recipe) -> dict[str, Verdict]:
 
 
 def examine_corrected(
-    array: LazyArray, shape: Shape | None, factors: list[LazyArray], recipe: Recipe
+    array: LazyArray, shape: Shape | None, axes: list[AxisArrays], recipe: Recipe
 ) -> dict[str, Verdict]:
     """Return the verdict on a layer's corrected eigenvalues, under the role "corrected".
 
     They are means of squares, so none is negative, and all are zero only if no gradient came.
-    `shape` is what their last axes must be, if that is known. `factors` are the layer's own.
+    `shape` is what their last axes must be, if that is known. `axes` are the layer's own.
     """
     stats = survey(array)
     low = stats.min or 0.0
@@ -118,21 +118,39 @@ def examine_corrected(
     elif is_negative:
         verdict = Verdict(Flaw.NEGATIVE, low, high)
     elif not stats.frobenius:
-        verdict = _judge_zero_eigenvalues(factors, recipe.schedule)
+        verdict = _judge_zero_eigenvalues(axes, recipe)
     else:
         verdict = Verdict()
     return {"corrected": verdict}
 
 
-def _judge_zero_eigenvalues(factors: list[LazyArray], schedule: RefreshSchedule) -> Verdict:
+def _judge_zero_eigenvalues(axes: list[AxisArrays], recipe: Recipe) -> Verdict:
     """Judge corrected eigenvalues that are all zero: a flaw, unless no gradient may have come."""
+    schedule = recipe.schedule
+    factors = [axis.covariance for axis in axes if axis.covariance]
     if schedule.lags and not schedule.step:
         return NOT_YET_UPDATED
-    if schedule.lags and not factors:
+    if schedule.seeded or (schedule.lags and not factors):
         return Verdict()
-    if all(survey(factor).frobenius for factor in factors):
-        return Verdict(Flaw.ZERO)
-    return Verdict()
+    if not all(survey(factor).frobenius for factor in factors):
+        return Verdict()
+    # SOAP's first gradient goes to the factors alone, and a rare expert may have had no other.
+    # Only then does its basis fit exactly, as each later refresh only approaches the answer.
+    if schedule.iterative and all(_is_diagonalised(axis, recipe) for axis in axes):
+        return NOT_YET_UPDATED
+    return Verdict(Flaw.ZERO)
+
+
+def _is_diagonalised(axis: AxisArrays, recipe: Recipe) -> bool:
+    """Return whether Q^T M Q is diagonal to rounding, or else that the axis has no factor M."""
+    if not axis.covariance:
+        return True
+    if not axis.eigenvectors or axis.eigenvectors.shape != axis.covariance.shape:
+        return False
+    require_matrix(axis.covariance.label, axis.covariance.shape, OTHER_COPIES)
+    share = bases.off_diagonal_share(axis.eigenvectors.read(), axis.covariance.read())
+    precision = recipe.type_with_sums(axis.covariance, axis.eigenvectors)
+    return share <= decomposition_error(axis.covariance.shape[-1], precision)
 
 
 def _matrix_shape(by_role: dict[str, LazyArray]) -> Shape:

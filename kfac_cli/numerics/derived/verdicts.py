@@ -36,6 +36,7 @@ class Partial(Enum):
     ILL_CONDITIONED = auto()  # Newton's iteration may be as far off as the root is
     PSEUDO_INVERSE = auto()  # a root is zero where its factor is
     NOT_TRIANGULAR = auto()  # PSGD's Q is a full matrix
+    MISSED_REFRESH = auto()  # it is too old for the last refresh, and may be from an earlier one
 
 
 class Skip(Enum):
