@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 
 from kfac_cli.model.tree import Node
 
-# `state.fc1.weight.block_0.shampoo...`, as `get_optimizer_state_dict` flattens. A parameter's own
-# name has dots too, so it is told from what follows by the first key that an optimiser keeps arrays
-# under.
-NESTING = r"(?:(?:rank_\d+-)?block_\d+|GG|Q)\."
+# `state.fc1.weight.exp_avg`, as `get_optimizer_state_dict` flattens.
+SECTION = r"(?:(?P<prefix>.+?)\.)??(?P<section>state|param_groups)\."
+# A parameter's own name has dots too. Its learning rate shows where that name ends.
+RATE = re.compile(r"(?:.+\.)?param_groups\.(?P<parameter>.+)\.lr")
+# Without that, it ends before a key that is known to hold more keys, or else before the last key
+# and any indices into a list.
+NESTING = r"(?:(?:rank_\d+-)?block_\d+\.|(?:GG|Q)\.\d)"
 DOTTED = re.compile(
-    r"(?:(?P<prefix>.+?)\.)??(?P<section>state|param_groups)\."
-    rf"(?P<parameter>.+?)\.(?P<rest>{NESTING}.+|[^.]+)"
+    rf"{SECTION}(?P<parameter>.+?)\.(?P<rest>{NESTING}.*|[^.\d][^.]*(?:\.\d+)+|[^.]+)"
 )
 # `["block_0", "shampoo", 0]`, as Distributed Shampoo's `distributed_state_dict` flattens.
 LISTED = re.compile(r'\[("[^"\\]*"|\d{1,9})(, ("[^"\\]*"|\d{1,9}))*\]')
@@ -23,7 +25,7 @@ def nest(file: Node, count_layouts: Callable[[Node], int]) -> None:
 
     Arrays keep the names that they were saved under, unless the format recorded their route.
     """
-    if not any(node.route or _is_flat(node.key) for node in file.walk()):
+    if not any(node.route or _are_flat(_keys_under(node)) for node in file.walk()):
         return
     nested = file.blank()
     _copy_nested(file, nested, renamed=False)
@@ -31,11 +33,22 @@ def nest(file: Node, count_layouts: Callable[[Node], int]) -> None:
         file.adopt(nested)
 
 
-def _is_flat(key: str) -> bool:
-    """Return whether `key` is surely several keys of an optimiser's state, joined."""
-    if LISTED.fullmatch(key):
+def _keys_under(node: Node) -> list[str]:
+    return [key for child in node for key in _saved_keys(child)]
+
+
+def _are_flat(keys: list[str]) -> bool:
+    """Return whether some of these sibling `keys` are surely several of an optimiser's, joined."""
+    if any(LISTED.fullmatch(key) for key in keys):
         return True
-    return bool(re.search(NESTING, key) and DOTTED.fullmatch(key))
+    candidates = (key for key in keys if "state." in key or "param_groups." in key)
+    matches = [match for key in candidates if (match := DOTTED.fullmatch(key))]
+    if any(RATE.fullmatch(match[0]) or re.match(NESTING, match["rest"]) for match in matches):
+        return True
+    # A model may have a module called `state`, and Megatron puts the parameter's name last.
+    in_optimiser = [match for match in matches if "optim" in (match["prefix"] or "optim").lower()]
+    ends_in_parameter = any(match["rest"] in ("weight", "bias") for match in in_optimiser)
+    return bool(in_optimiser) and not ends_in_parameter
 
 
 def _copy_nested(node: Node, target: Node, renamed: bool) -> None:
@@ -50,11 +63,13 @@ def _copy_nested(node: Node, target: Node, renamed: bool) -> None:
     target.take_facts(node)
 
     # One key that is surely flattened shows that its siblings are too.
-    is_flattened = any(_is_flat(key) for child in node for key in _saved_keys(child))
+    siblings = _keys_under(node)
+    is_flattened = _are_flat(siblings)
+    parameters = {match["parameter"] for key in siblings if (match := RATE.fullmatch(key))}
     for child in node:
         keys = _saved_keys(child)
         if is_flattened:
-            keys = [part for key in keys for part in _split(key)]
+            keys = [part for key in keys for part in _split(key, parameters)]
         _copy_nested(child, target.make("/".join(keys)), renamed or bool(child.route))
 
 
@@ -63,14 +78,17 @@ def _saved_keys(node: Node) -> Sequence[str]:
     return node.route or [node.key]
 
 
-def _split(key: str) -> list[str]:
-    """Return the keys that were flattened into `key`."""
+def _split(key: str, parameters: set[str]) -> list[str]:
+    """Return the keys that were flattened into `key`. `parameters` are the names that are known."""
     if LISTED.fullmatch(key):
         return [str(part) for part in json.loads(key, strict=False)]
     dotted = DOTTED.fullmatch(key)
     if not dotted:
         return [key]
-    keys = [dotted["section"], dotted["parameter"], *dotted["rest"].split(".")]
+    parts = f"{dotted['parameter']}.{dotted['rest']}".split(".")
+    known = [length for length in range(1, len(parts)) if ".".join(parts[:length]) in parameters]
+    length = max(known, default=dotted["parameter"].count(".") + 1)
+    keys = [dotted["section"], ".".join(parts[:length]), *parts[length:]]
     if dotted["prefix"]:
         keys.insert(0, dotted["prefix"])
     return keys
