@@ -57,6 +57,18 @@ class Member(View):
         return self.base.read(box_in_stack).reshape(extent(box))
 
 
+class Mean(View):
+    """`base.mean(axis=0)`, in the type of `base`."""
+
+    def __init__(self, base: LazyArray) -> None:
+        super().__init__(base, base.shape[1:])
+
+    def _read(self, box: Box) -> Array:
+        members = self.base.read((slice(0, self.base.shape[0]), *box))
+        with np.errstate(invalid="ignore"):
+            return np.asarray(members.mean(axis=0, dtype=np.float64), members.dtype)
+
+
 class Permuted(View):
     """`base.transpose(axes)`."""
 

@@ -20,7 +20,9 @@ from kfac_cli.sources.layouts.leftovers import leftovers
 from kfac_cli.sources.layouts.libraries import (
     bergson,
     curvlinops,
+    dash,
     distributed_shampoo,
+    emerging_optimizers,
     heavyball,
     kfac_jax,
     kfac_pytorch,
@@ -29,6 +31,8 @@ from kfac_cli.sources.layouts.libraries import (
     optax_shampoo,
     pytorch_optimizer,
     soap,
+    splus,
+    timm_kron,
 )
 from kfac_cli.sources.layouts.narrowing import names_only_stored_form, narrowed
 from kfac_cli.sources.layouts.nodes import whole_number
@@ -46,6 +50,10 @@ IN_OBJECTS: list[Layout] = [
     soap,
     heavyball,
     pytorch_optimizer,
+    dash,
+    emerging_optimizers,
+    splus,
+    timm_kron,
     kfac_jax,
     optax_shampoo,
 ]

@@ -13,6 +13,7 @@ from kfac_cli.model.layer import Axis, Layer, Library
 from kfac_cli.model.schedule import RefreshSchedule
 from kfac_cli.model.tree import Content, Node, Unreadable
 from kfac_cli.model.views import Triangle
+from kfac_cli.sources.layouts.models import weight_named
 from kfac_cli.sources.layouts.nodes import numbered, shape_of, whole_number
 from kfac_cli.sources.layouts.optimiser import Parameter, momentum_shape, parameters
 from kfac_cli.sources.layouts.reader import CORRECTED, RAW_ADVICE, LayoutReader
@@ -47,11 +48,13 @@ def read(reader: LayoutReader) -> tuple[Library, list[Layer]]:
         if parameter.state["step"]:
             group_steps[parameter.group] = parameter.state["step"]
 
+    parameter_count = len({block.parent for block in blocks})
     layers = []
     for block in blocks:
         parameter = by_state.get(block.parent) or Parameter(block.parent, Node())
         step = parameter.state["step"] or group_steps.get(parameter.group, Node())
         schedule = _schedule(parameter.group, whole_number(step))
+        schedule = schedule._replace(shared_by=parameter_count)
         layers.append(_layer(reader, block, parameter, schedule))
 
     factors = [entry for layer in layers for entry in layer.covariances]
@@ -103,8 +106,7 @@ def _layer(
         axes.append(axis)
 
     # It multiplies gradients in their own type, however wide the sum that it adds them to.
-    gradient = block["filtered_grad"].content
-    summed_in = gradient.dtype if isinstance(gradient, LazyArray) else None
+    summed_in = _gradient_type(reader, block, parameter)
     corrected = reader.take(shampoo[CORRECTED])
     laws = Laws()
     if PLAIN_CONFIGS.fullmatch(_class_name(parameter.group["preconditioner_config"])):
@@ -112,6 +114,20 @@ def _layer(
     return parameter.layer(
         block, axes, corrected=corrected, schedule=schedule, laws=laws, summed_in=summed_in
     )
+
+
+def _gradient_type(reader: LayoutReader, block: Node, parameter: Parameter) -> str | None:
+    """Return the type of a block's gradients, if anything that has that type was saved.
+
+    The block's own arrays have it, whichever of them the settings call for, and so has the weight.
+    """
+    nodes = [block["filtered_grad"], *block]
+    if parameter.name and (weight := weight_named(reader.models, parameter.name)):
+        nodes.append(weight)
+    for node in nodes:
+        if isinstance(node.content, LazyArray) and node.content.ndim:
+            return node.content.dtype
+    return None
 
 
 def _schedule(group: Node, step: int | None) -> RefreshSchedule:
@@ -129,6 +145,10 @@ def _schedule(group: Node, step: int | None) -> RefreshSchedule:
     # An infinite start, which is no number here, turns preconditioning off.
     never_starts = bool(start) and start.number is None
     corrects_bias = group["use_bias_correction"].value is not False
+    # The higher-order solver adds an epsilon of its own, where earlier versions add the group's.
+    epsilon = group["epsilon"].number
+    if own_epsilon := solver["abs_epsilon"].number:
+        epsilon = max(own_epsilon, epsilon or 0.0)
     return RefreshSchedule(
         lags=True,
         step=step,
@@ -136,7 +156,7 @@ def _schedule(group: Node, step: int | None) -> RefreshSchedule:
         start=whole_number(start) or period or 0,
         decay=group["betas/1"].number,
         debiased=corrects_bias and not config["drop_weighting_factor_on_gsquare"].value,
-        epsilon=group["epsilon"].number,
+        epsilon=epsilon,
         relative_epsilon=solver["rel_epsilon"].number or 0.0,
         scaled=bool(config["use_trace_scaling"].value),
         iterative=not DIRECT_SOLVERS.fullmatch(_class_name(solver)),

@@ -1,6 +1,7 @@
 """kfac-jax: an optimiser's state, whose `estimator_state` has a block for each layer.
 
-A pickle keeps the names of its fields. Orbax gives their positions instead.
+A pickle keeps the names of its fields. Orbax gives their positions instead. With
+`multi_device`, every array has a leading axis of devices, and what is read is the mean over them.
 """
 
 from collections.abc import Iterator
@@ -10,9 +11,11 @@ from kfac_cli.choices import DampingMode
 from kfac_cli.model.arrays import LazyArray, is_square
 from kfac_cli.model.layer import Axis, Layer, Library, Side
 from kfac_cli.model.schedule import RefreshSchedule
-from kfac_cli.model.tree import Node
+from kfac_cli.model.tree import Content, Node
+from kfac_cli.model.views import Mean, Member
 from kfac_cli.sources.layouts.nodes import numbered, rows_of, shape_of, whole_number
 from kfac_cli.sources.layouts.reader import LayoutReader
+from kfac_cli.text import count
 
 
 class Keys(NamedTuple):
@@ -64,15 +67,15 @@ def read(reader: LayoutReader) -> tuple[Library, list[Layer]]:
     """Return the library, and a layer for each of the estimator's blocks."""
     root = reader.root
     keys = _keys(root) or NAMED
+    devices = rows_of(root[keys.step])  # 0 where there is no such axis
+    step = whole_number(_scalar(root[keys.step]))
     # Its inverses are of factors that it has rescaled and damped in ways that it does not record.
-    schedule = RefreshSchedule(
-        lags=True, step=whole_number(root[keys.step]), epsilon=None, scaled=True
-    )
+    schedule = RefreshSchedule(lags=True, step=step, epsilon=None, scaled=True)
     blocks = numbered(root[keys.blocks])
     names = reader.names_for(len(blocks))
-    damping = root[keys.damping].number
+    damping = _scalar(root[keys.damping]).number
 
-    action = "factors as stored"
+    action = f"factors averaged over {count(devices, 'device')}" if devices else "factors as stored"
     settings = {}
     if damping is not None:
         action += f"; it records damping {damping:g}, but not l2_reg, nor a convolution's locations"
@@ -80,9 +83,9 @@ def read(reader: LayoutReader) -> tuple[Library, list[Layer]]:
 
     layers = []
     for index, block in enumerate(blocks):
-        factors = _factors(block, keys)
-        axes = _axes(reader, factors, block[keys.cache])
-        name = names[index] if names else _module_name(factors, root[keys.velocities])
+        factors = _factors(block, keys, devices)
+        axes = _axes(reader, factors, block[keys.cache], devices)
+        name = names[index] if names else _module_name(factors, root[keys.velocities], devices)
         layers.append(
             Layer(block.path, axes, model_name=name, schedule=schedule, settings=settings)
         )
@@ -92,55 +95,80 @@ def read(reader: LayoutReader) -> tuple[Library, list[Layer]]:
 def _keys(root: Node) -> Keys | None:
     """Return the keys by which `root` has factors and a step, or None if it has by neither."""
     for keys in (NAMED, POSITIONAL):
-        has_factors = any(_factors(block, keys) for block in root[keys.blocks])
+        devices = rows_of(root[keys.step])
+        has_factors = any(_factors(block, keys, devices) for block in root[keys.blocks])
         if has_factors and root[keys.step].content:
             return keys
     return None
 
 
-def _factors(block: Node, keys: Keys) -> list[Node]:
+def _scalar(node: Node) -> Node:
+    """Return a node with the number at `node`, of which each device may have a copy."""
+    if not isinstance(node.content, LazyArray) or not rows_of(node):
+        return node
+    node.content.name_as(node.label)
+    first = Node(node.key)
+    first.content = Member(node.content, 0)
+    return first
+
+
+def _over_devices(node: Node, devices: int) -> Content | None:
+    """Return the array at `node`, as its mean over the `devices` if there is an axis of them.
+
+    Each device averages its own batches, and the library takes this mean before it inverts.
+    """
+    if devices and isinstance(node.content, LazyArray) and rows_of(node) == devices:
+        return Mean(node.content)
+    return node.content
+
+
+def _factors(block: Node, keys: Keys, devices: int) -> list[Node]:
     """Return the values of a block's moving averages that are square, and have a scalar weight."""
+    scalar = (devices,) if devices else ()
     factors = []
     for average in numbered(block[keys.factors]):
         value = average[keys.value]
-        if shape_of(average[keys.weight]) == () and is_square(shape_of(value) or ()):
+        shape = shape_of(value) or ()
+        if shape_of(average[keys.weight]) == scalar and is_square(shape[len(scalar) :]):
             factors.append(value)
     return factors
 
 
-def _axes(reader: LayoutReader, factors: list[Node], cache: Node) -> tuple[Axis, ...]:
+def _axes(reader: LayoutReader, factors: list[Node], cache: Node, devices: int) -> tuple[Axis, ...]:
     """Return an axis for each factor, with what `cache` holds of it. Two factors are A and G."""
     sides: list[Side | None] = ["A", "G"] if len(factors) == 2 else [None] * len(factors)
     axes = []
     for index, factor in enumerate(factors):
         # The cache files each power of a factor under its exponent, as the user wrote that.
         inverse = cache[f"-1.0/{index}_factor"] or cache[f"-1/{index}_factor"]
+        vectors = cache[f"{index}_factor_eigen_vectors"]
+        values = cache[f"{index}_factor_eigenvalues"]
         axis = Axis(
-            reader.square(factor),
+            reader.square(factor, array=_over_devices(factor, devices)),
             sides[index],
-            eigenvectors=reader.square(cache[f"{index}_factor_eigen_vectors"]),
-            eigenvalues=reader.take(cache[f"{index}_factor_eigenvalues"]),
-            inverse=reader.square(inverse),
+            eigenvectors=reader.square(vectors, array=_over_devices(vectors, devices)),
+            eigenvalues=reader.take(values, array=_over_devices(values, devices)),
+            inverse=reader.square(inverse, array=_over_devices(inverse, devices)),
             exponent=-1.0,
         )
         axes.append(axis)
     return tuple(axes)
 
 
-def _module_name(factors: list[Node], velocities: Node) -> str | None:
+def _module_name(factors: list[Node], velocities: Node, devices: int) -> str | None:
     """Return the one module whose parameters make an [in, out] matrix that fits A and G, or None.
 
     `velocities` has an array for each of the model's parameters, under that parameter's name.
     """
     if len(factors) != 2:
         return None
-    inputs = rows_of(factors[0])
-    outputs = rows_of(factors[1])
+    inputs, outputs = ((shape_of(factor) or (0,))[-1] for factor in factors)
+    entries = inputs * outputs * max(1, devices)
     fitting = []
     for module in velocities.walk():
         arrays = [node.content for node in module if isinstance(node.content, LazyArray)]
         has_those_outputs = all(array.shape[-1:] == (outputs,) for array in arrays)
-        if has_those_outputs and sum(array.size for array in arrays) == inputs * outputs:
+        if has_those_outputs and sum(array.size for array in arrays) == entries:
             fitting.append(module)
     if len(fitting) != 1:
         return None

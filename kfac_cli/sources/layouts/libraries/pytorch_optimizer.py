@@ -1,4 +1,4 @@
-"""pytorch_optimizer's Shampoo, ScalableShampoo and Kron. Its SOAP is laid out as the original."""
+"""pytorch_optimizer's Shampoo, ScalableShampoo and Kron. Its other methods have modules apart."""
 
 import re
 from collections.abc import Iterator
@@ -118,12 +118,14 @@ def _kron_triangles(state: Node) -> list[Node]:
 
 
 def _kron_layer(reader: LayoutReader, parameter: Parameter, schedule: RefreshSchedule) -> Layer:
-    """Return Kron's layer, whose axes have a triangle [n, n] or only its diagonal [n]."""
-    axes = []
-    for node in _kron_triangles(parameter.state):
-        packing: Packing = "square" if axes_of(node) > 1 else "diagonal"
-        axes.append(Axis(triangle=reader.take(node), packing=packing))
+    axes = [kron_axis(reader, node) for node in _kron_triangles(parameter.state)]
     return parameter.layer(parameter.state, axes, schedule=schedule)
+
+
+def kron_axis(reader: LayoutReader, triangle: Node) -> Axis:
+    """Return an axis of Kron's, which has a triangle [n, n] or only its diagonal [n]."""
+    packing: Packing = "square" if axes_of(triangle) > 1 else "diagonal"
+    return Axis(triangle=reader.take(triangle), packing=packing)
 
 
 def _parameter_shape(state: Node) -> Shape | None:

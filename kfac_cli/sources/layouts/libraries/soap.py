@@ -1,4 +1,7 @@
-"""SOAP, the original and pytorch_optimizer's: `state/<i>/{GG,Q}/<axis>` and `exp_avg_sq`."""
+"""SOAP, the original and pytorch_optimizer's: `state/<i>/{GG,Q}/<axis>` and `exp_avg_sq`.
+
+pytorch_optimizer's KLSOAP and KLShampoo have those keys too, and `inv_roots` beside them.
+"""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +15,7 @@ from kfac_cli.sources.layouts.optimiser import Parameter, optimisers_with, param
 from kfac_cli.sources.layouts.reader import LayoutReader
 
 LIBRARY = Library("SOAP", "the GG matrices as stored; Q holds eigenvectors")
+KL_LIBRARY = Library("pytorch_optimizer", "the KL methods' GG as stored; Q holds eigenvectors")
 # All that the two libraries keep for a parameter. A fork with other arithmetic, such as KL-SOAP,
 # has GG and Q too, and keeps more beside them.
 STATE_KEYS = {"GG", "Q", "exp_avg", "exp_avg_sq", "step", "precondition_frequency", "shampoo_beta"}
@@ -30,8 +34,9 @@ def find(tree: Node) -> Iterator[Node]:
 
 def read(reader: LayoutReader) -> tuple[Library, list[Layer]]:
     """Return the library, and a layer for each parameter."""
+    every = parameters(reader, reader.root)
     layers = []
-    for parameter in parameters(reader, reader.root):
+    for parameter in every:
         state = parameter.state
         axes = [
             Axis(reader.square(factor), eigenvectors=reader.square(state["Q"][factor.key]))
@@ -39,11 +44,13 @@ def read(reader: LayoutReader) -> tuple[Library, list[Layer]]:
         ]
         # Adam's second moment is kept in the eigenbasis, so it serves as corrected eigenvalues.
         corrected = reader.take(state["exp_avg_sq"]) if state["GG"] else None
+        schedule = _schedule(parameter, len(every))
         layer = parameter.layer(
-            state, axes, corrected=corrected, schedule=_schedule(parameter), laws=_laws(parameter)
+            state, axes, corrected=corrected, schedule=schedule, laws=_laws(parameter)
         )
         layers.append(layer)
-    return LIBRARY, layers
+    is_kl = any(parameter.state["inv_roots"] for parameter in every)
+    return KL_LIBRARY if is_kl else LIBRARY, layers
 
 
 def _laws(parameter: Parameter) -> Laws:
@@ -64,7 +71,7 @@ def _laws(parameter: Parameter) -> Laws:
     return Laws(equal_traces=True, moment_sums_to_trace=beta == group["betas/1"].number)
 
 
-def _schedule(parameter: Parameter) -> RefreshSchedule:
+def _schedule(parameter: Parameter, parameter_count: int) -> RefreshSchedule:
     """Return the schedule. The original keeps it in the state, pytorch_optimizer in the group."""
     state = parameter.state
     group = parameter.group
@@ -78,4 +85,6 @@ def _schedule(parameter: Parameter) -> RefreshSchedule:
         period=whole_number(state["precondition_frequency"] or group["precondition_frequency"]),
         decay=state["shampoo_beta"].number,
         iterative=True,
+        seeded=bool(state["inv_roots"]),
+        shared_by=1 if state["step"] else parameter_count,
     )
