@@ -20,8 +20,9 @@ from kfac_cli.numerics.norms import frobenius
 from kfac_cli.numerics.precision import decomposition_error
 from kfac_cli.numerics.solvers.dense import eigenpairs
 
-# The flaws that age alone can cause.
-FLAWS_OF_AGE = Flaw.UNFIT, Flaw.AHEAD
+# The flaws that age alone can cause. A factor that stood still is debiased by another divisor at
+# each step, so its old eigenvalues are off by one multiple.
+FLAWS_OF_AGE = Flaw.UNFIT, Flaw.AHEAD, Flaw.SCALED, Flaw.SHIFTED
 # A narrower factor has so few entries that an old root or basis can fit it by chance.
 LEAST_TELLING_WIDTH = 3
 

@@ -41,7 +41,8 @@ def errors(*states):
 
 @pytest.mark.parametrize("mode", ["roots", "eigenpairs"])
 @pytest.mark.parametrize(
-    ("steps", "idle"), [(20, {20}), (22, {20}), (20, {10, 15, 20}), (5, {5}), (10, {5, 10})]
+    ("steps", "idle"),
+    [(20, {20}), (22, {20}), (20, {10, 15, 20}), (5, {5}), (10, {5, 10}), (10, range(6, 11))],
 )
 def test_it_is_no_error_unless_every_parameter_missed_it(steps, idle, mode):
     missed = expert(steps, idle, mode)
