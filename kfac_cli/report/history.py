@@ -24,7 +24,7 @@ def write_history(page: Page, report: Report) -> None:
         columns = [by_key[key] for key in LAYER_KEYS]
         rows = [row | {"layer": row["layer"] or row["name"]} for row in report.rows]
     else:
-        columns = list(report.columns)
+        columns = [column for column in report.columns if column.title]
         rows = _shortened([row | {"source": _file_name(row["source"])} for row in report.rows])
     columns = [column for column in columns if any(row[column.key] is not None for row in rows)]
     page.line()

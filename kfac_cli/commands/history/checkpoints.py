@@ -31,6 +31,16 @@ class Candidate(NamedTuple):
     text: str
     named: bool  # by the user, so it must be a checkpoint
     step: int = 0
+    files: tuple[str, ...] = ()  # the paths that it is made of, its JSON records included
+    lacks: tuple[str, ...] = ()  # the kinds of file that its neighbours have and it has not
+
+    def under(self, folder: str) -> "Candidate":
+        """Return it with its paths taken from `folder`, for a worker that runs elsewhere."""
+        if not isinstance(self.source, Address) or folder == os.getcwd():
+            return self
+        address = self.source._replace(path=os.path.join(folder, self.source.path))
+        files = tuple(os.path.join(folder, path) for path in self.files)
+        return self._replace(source=address, files=files)
 
     @property
     def title(self) -> str:
@@ -88,7 +98,8 @@ def candidates(sources: Sequence[Source]) -> tuple[list[Candidate], list[Remark]
     for x in {x.text: x for x in found}.values():
         path = x.source.path if isinstance(x.source, Address) else ""
         if x.named or os.path.isdir(path) or READABLE.search(os.path.basename(path)):
-            kept.append(x)
+            inside = [str(file) for file in Path(path).rglob("*") if file.is_file()] if path else []
+            kept.append(x._replace(files=tuple(inside or [path])) if path else x)
         else:
             remarks.append(Skipped(x.text, None, "its name is not that of a checkpoint."))
     return kept, remarks

@@ -101,7 +101,7 @@ class _Gathered:
                 )
             self.remarks.append(Skipped(candidate.text, None, f"it is a copy of {last.source}."))
             return
-        self.run.add(candidate.text, candidate.step, outcome.stats)
+        self.run.add(candidate, outcome.stats)
         self.families.add(candidate.family)
         self.idle_globs &= outcome.idle_globs
         # What holds for every checkpoint is said of the first alone.

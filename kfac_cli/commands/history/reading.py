@@ -1,7 +1,6 @@
 """Reads one checkpoint for `history`: each array once, keeping only its fingerprint."""
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +13,6 @@ from kfac_cli.errors import NothingFoundError, SourceError
 from kfac_cli.measuring.meant import unmeant_values
 from kfac_cli.model.layer import Axis, Entry, Layer
 from kfac_cli.model.snapshot import Snapshot
-from kfac_cli.model.store import Address
 from kfac_cli.numerics.fingerprint import Fingerprint, fingerprint
 from kfac_cli.numerics.precision import EPS, coarsest, float_type
 from kfac_cli.options.config import Config
@@ -44,10 +42,7 @@ class Outcome(NamedTuple):
 
 def read_checkpoint(candidate: Candidate, request: Request) -> Outcome:
     """Open a checkpoint, and return the fingerprints of what is selected in it."""
-    address = candidate.source
-    if isinstance(address, Address) and request.folder != os.getcwd():
-        path = os.path.join(request.folder, address.path)
-        candidate = candidate._replace(source=address._replace(path=path))
+    candidate = candidate.under(request.folder)
     with Sources(request.raw, request.config, request.names) as opened:
         return _Reader(candidate.open(opened), request).read()
 

@@ -20,6 +20,7 @@ COLUMNS = (
     Column("step", "step"),
     Column("status", "status"),
     Column("rules", "rules"),
+    Column("files"),
 )
 LAYER_COLUMNS = (
     *COLUMNS,
@@ -117,7 +118,13 @@ def _row(checkpoint: Checkpoint, signs: Sequence[Sign]) -> Row:
     if signs:
         status = "error" if any(sign.severity == "error" for sign in signs) else "warning"
     rules = " ".join(dict.fromkeys(sign.rule for sign in signs)) or None
-    return {"source": checkpoint.source, "step": checkpoint.step, "status": status, "rules": rules}
+    return {
+        "source": checkpoint.source,
+        "step": checkpoint.step,
+        "status": status,
+        "rules": rules,
+        "files": list(checkpoint.files),
+    }
 
 
 def _rows(run: Run, signs: Sequence[Sign]) -> list[Row]:

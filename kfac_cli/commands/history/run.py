@@ -1,9 +1,10 @@
 """A run: its checkpoints in order, and each layer's track. Only the last sketches are held."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median_high
 
+from kfac_cli.commands.history.checkpoints import Candidate
 from kfac_cli.commands.history.stats import BadArray, CheckpointStats, LayerStats
 from kfac_cli.commands.history.tracks import Point, Track, point_of
 from kfac_cli.numerics.fingerprint import change
@@ -15,8 +16,7 @@ Layers = dict[Hashable, LayerStats]
 class Checkpoint:
     """What is known of one checkpoint as a whole."""
 
-    source: str
-    step: int
+    candidate: Candidate  # by which it can be opened again
     libraries: tuple[str, ...]
     bad: list[BadArray]
     by_weights: bool = False  # are the distances those of its weights, or else of its factors?
@@ -24,6 +24,26 @@ class Checkpoint:
     distance: float | None = None
     second_distance: float | None = None
     shares_layers: bool = True  # with the checkpoint before
+
+    @property
+    def source(self) -> str:
+        """Its folder, or else the file with its weights."""
+        return self.candidate.text
+
+    @property
+    def step(self) -> int:
+        """The step at which it was saved."""
+        return self.candidate.step
+
+    @property
+    def files(self) -> Sequence[str]:
+        """The paths that it is made of, its JSON records included."""
+        return self.candidate.files
+
+    @property
+    def lacks(self) -> Sequence[str]:
+        """The kinds of file that its neighbours have and it has not."""
+        return self.candidate.lacks
 
 
 class Run:
@@ -49,15 +69,15 @@ class Run:
         """Return whether `stats` are those of a copy of the last checkpoint."""
         return _digests(stats.layers) == _digests(self._last.values())
 
-    def add(self, source: str, step: int, stats: CheckpointStats) -> None:
+    def add(self, candidate: Candidate, stats: CheckpointStats) -> None:
         """Append a checkpoint, and a point to the track of each of its layers."""
         layers = _by_identity(stats.layers)
         for key, new in layers.items():
             if key not in self._tracks:
                 self._tracks[key] = Track(new.layer, new.is_matrix, new.has_row, new.arrays)
-            point = point_of(len(self.checkpoints), step, new, self._last.get(key))
+            point = point_of(len(self.checkpoints), candidate.step, new, self._last.get(key))
             self._tracks[key].points.append(point)
-        checkpoint = Checkpoint(source, step, stats.libraries, stats.bad)
+        checkpoint = Checkpoint(candidate, stats.libraries, stats.bad)
         if self._last:
             by_weights = any(layer.weight and layer.is_matrix for layer in layers.values())
             checkpoint.by_weights = by_weights
