@@ -110,6 +110,39 @@ class Axis:
         return replace(self, covariance=covariance, **derived)  # type: ignore[arg-type]
 
 
+class Bound(Enum):
+    """How far a parameter's first moment m is known to be held by its other arrays.
+
+    Where m averages the gradient and v its square, m^2 <= B v, with B given by the two betas.
+    """
+
+    BY_ENTRY = auto()  # Adam: it holds in every entry
+    IN_SUM = auto()  # SOAP: m and v are in different bases, so it holds for their sums
+    BY_TRACE = auto()  # Shampoo: it holds with a factor's trace in place of the sum of v
+    UNKNOWN = auto()  # m may average something else, such as a gradient that is already scaled
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """What an optimiser keeps for a parameter, apart from its curvature."""
+
+    first: Entry | None = None  # a running mean or sum of the gradient
+    second: Entry | None = None  # one of its square
+    squares: tuple[Entry, ...] = ()  # further arrays that cannot be negative
+    master: Entry | None = None  # the weight itself, in a wider type
+    counter: Entry | None = None  # the count of steps, where that is an array
+    rest: tuple[Entry, ...] = ()  # arrays of which nothing is known
+    bound: Bound = Bound.UNKNOWN
+    betas: tuple[float, float] | None = None  # the decays of the first and the second moment
+    epsilon: float | None = None  # where it is known to be added to the root of the second
+
+    @property
+    def judged(self) -> list[Entry]:
+        """The arrays whose meaning is known."""
+        entries = (self.first, self.second, *self.squares, self.master)
+        return [entry for entry in entries if entry]
+
+
 @dataclass(frozen=True, eq=False)
 class Layer:
     """One layer of K-FAC's, or one parameter of an optimiser's. A layout builds it, once."""
@@ -126,6 +159,8 @@ class Layer:
     owner: str = ""  # shared by the pieces that an optimiser cuts one parameter into
     summed_in: str | None = None  # the type of its factors' terms, if that is not their own
     weight: Entry | None = None  # its saved weight, which is not among its `entries`
+    moments: Moments | None = None  # None in K-FAC, and for a parameter that has no state
+    group: str = ""  # the path of the optimiser's parameter group that it is in
     settings: Mapping[str, float] = field(default_factory=dict)  # such as its learning rate
     presumed: bool = False  # only its shape says that it is a factor, so it may be a weight
     is_weight: bool = False  # it is square, and yet its name or its company says it is a weight
@@ -188,7 +223,7 @@ class Layer:
 
     def without_arrays(self) -> Self:
         """Return its names, schedule and settings alone, which outlive the file that it lies in."""
-        return replace(self, axes=(), corrected=None, weight=None)
+        return replace(self, axes=(), corrected=None, weight=None, moments=None)
 
     def members(self) -> list["Layer"]:
         """Return a layer for each matrix of its stacks of covariances, or else itself alone."""

@@ -64,6 +64,9 @@ class Snapshot:
     auxiliary: tuple[Entry, ...] = ()  # what is kept with a library's curvature, such as the model
     # The model's weights by parameter name. Each is also in `others`, `auxiliary` or `layers`.
     weights: Mapping[str, Entry] = field(default_factory=dict)
+    # Every parameter of every optimiser, or each piece of one. Those with curvature are also in
+    # `layers`. Their moments are also in `others` or `auxiliary`.
+    parameters: tuple[Layer, ...] = ()
     texts: tuple[Text, ...] = ()
     problems: tuple[Problem, ...] = ()
     # For each path that has attributes, a function that reads them.

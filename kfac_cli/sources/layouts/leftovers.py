@@ -1,8 +1,9 @@
 """Gives a place to each stored array that no library's layout has taken."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from kfac_cli.model.arrays import LazyArray
 from kfac_cli.model.layer import Entry
 from kfac_cli.model.snapshot import Problem, Text
 from kfac_cli.model.store import Store
@@ -22,12 +23,15 @@ class Leftovers(NamedTuple):
 
 
 def leftovers(
-    store: Store, readers: Sequence[LayoutReader], taken: Sequence[Entry | Problem]
+    store: Store,
+    readers: Sequence[LayoutReader],
+    taken: Sequence[Entry | Problem],
+    parameter_names: Mapping[LazyArray, str],
 ) -> Leftovers:
     """Return what `store` holds besides the arrays that `readers` have `taken`, in natural order.
 
     What lies in a reader's scope is auxiliary. An array goes by its path, with `~stored` added if
-    a layout has given that name to another.
+    a layout has given that name to another. `parameter_names` say which parameter some belong to.
     """
     taken_paths = {path for item in taken for path in item.stored}
     taken_names = {item.name for item in taken}
@@ -59,7 +63,7 @@ def leftovers(
                 content,
                 stored=(path,),
                 role=role_of(node, content),
-                model_name=model_names.get(node),
+                model_name=model_names.get(node) or parameter_names.get(content),
             )
             if is_auxiliary:
                 left.auxiliary.append(entry)

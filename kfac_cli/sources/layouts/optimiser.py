@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kfac_cli.model.arrays import Shape
+from kfac_cli.model.arrays import LazyArray, Shape
 from kfac_cli.model.layer import Axis, Layer
 from kfac_cli.model.tree import Node
 from kfac_cli.sources.layouts.identify import identify
@@ -50,8 +50,14 @@ class _Group(NamedTuple):
 
 
 def settings(group: Node) -> dict[str, float]:
-    """Return those of SETTINGS that `group` records as finite numbers."""
+    """Return the betas and those of SETTINGS that `group` records as finite numbers."""
     numbers = {key: group[key].number for key in SETTINGS}
+    numbers["beta1"] = (group["betas/0"] or group["beta1"]).number
+    numbers["beta2"] = (group["betas/1"] or group["beta2"]).number
+    betas = group["betas"].content
+    # Formats for arrays keep the pair as one.
+    if isinstance(betas, LazyArray) and betas.shape in ((2,), (3,)):
+        numbers["beta1"], numbers["beta2"] = betas.read()[:2].tolist()
     return {key: number for key, number in numbers.items() if number is not None}
 
 
@@ -78,21 +84,30 @@ def parameters(
 
     This also tells `reader` which nodes belong to each named parameter, and where its weight is.
     """
+    return [x for x in all_parameters(reader, optimiser, shape_from) if x.state]
+
+
+def all_parameters(
+    reader: LayoutReader, optimiser: Node, shape_from: ShapeFromState
+) -> list[Parameter]:
+    """Return what `parameters` does, and then those that a group lists and that have no state."""
+    states = optimiser["state"]
     groups = _groups(optimiser)
-    names = _names_by_key(reader, optimiser["state"], groups, shape_from)
+    names = _names_by_key(reader, states, groups, shape_from)
     group_nodes: dict[str, Node] = {}
     for group in groups:
         group_nodes.update(dict.fromkeys(group.keys, group.node))
 
-    with_state = []
-    for state in optimiser["state"]:
-        name = names.get(state.key) or None
-        if name is None and not state.key.isdecimal():
-            name = state.key
-        if name:
+    found = []
+    for key in dict.fromkeys([*states.children, *group_nodes]):
+        state = states[key]
+        name = names.get(key) or None
+        if name is None and not key.isdecimal():
+            name = key
+        if name and state:
             _record_name(reader, state, name)
-        with_state.append(Parameter(state, group_nodes.get(state.key) or Node(), name))
-    return with_state
+        found.append(Parameter(state, group_nodes.get(key) or Node(), name))
+    return found
 
 
 def _record_name(reader: LayoutReader, state: Node, name: str) -> None:

@@ -61,11 +61,11 @@ def layer_role(name: str) -> LayerRole | None:
     return None
 
 
-def with_layers(snapshot: Snapshot, lone: bool) -> Snapshot:
+def with_layers(snapshot: Snapshot, lone: bool, alone: bool) -> Snapshot:
     """Return `snapshot` with the factors among its `others` moved into layers.
 
     `lone` says that the source is one bare array, such as a .npy file. Its partner may then be
-    another file of the same folder.
+    another file of the same folder. `alone` says that its address gives it no other array.
     """
     path = snapshot.address.path
     if not path:
@@ -75,7 +75,7 @@ def with_layers(snapshot: Snapshot, lone: bool) -> Snapshot:
         scope = os.path.dirname(path) + "/" if lone else path
         default_name = stem(os.path.basename(os.path.abspath(scope)))
 
-    plain_layers = _plain_layers(snapshot, scope)
+    plain_layers = _plain_layers(snapshot, scope, alone)
     layers = []
     for layer in (*snapshot.layers, *plain_layers):
         mate = layer.mate or (scope, layer.name, "/")
@@ -85,7 +85,7 @@ def with_layers(snapshot: Snapshot, lone: bool) -> Snapshot:
     return replace(snapshot, layers=tuple(layers), others=tuple(others))
 
 
-def _plain_layers(snapshot: Snapshot, scope: str) -> list[Layer]:
+def _plain_layers(snapshot: Snapshot, scope: str, alone: bool) -> list[Layer]:
     """Return the layers that the snapshot's `others` make. Halves pair up within one `scope`."""
     factors: ArraysByLayer = defaultdict(dict)
     derived: ArraysByLayer = defaultdict(dict)
@@ -98,7 +98,6 @@ def _plain_layers(snapshot: Snapshot, scope: str) -> list[Layer]:
         else:
             unnamed.append(entry)
 
-    alone = len(snapshot.subjects) == 1
     layers = _side_first_layers(unnamed, scope, alone)
     paired = {entry for layer in layers for entry in layer.entries}
     unnamed = [entry for entry in unnamed if entry not in paired]

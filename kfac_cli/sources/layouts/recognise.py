@@ -36,6 +36,8 @@ from kfac_cli.sources.layouts.libraries import (
 )
 from kfac_cli.sources.layouts.narrowing import names_only_stored_form, narrowed
 from kfac_cli.sources.layouts.nodes import whole_number
+from kfac_cli.sources.layouts.optimisers.attaching import with_parameters
+from kfac_cli.sources.layouts.optimisers.finding import Optimisers, find_optimisers
 from kfac_cli.sources.layouts.reader import Layout, LayoutReader, Taken
 from kfac_cli.sources.layouts.weights import with_weights
 from kfac_cli.spelling import option
@@ -86,20 +88,52 @@ def snapshot(store: Store, options: ReadOptions) -> Snapshot:
     fit none of the optimisers.
     """
     dumps = [] if options.raw else _read_dumps(store, options)
-    _require_a_name_each(store.address.text, options.names, dumps)
-    whole = _whole_snapshot(store, dumps)
+    readers = [dump.reader for dump in dumps]
+    optimisers = Optimisers([], set(), [])
+    if not options.raw:
+        optimisers = find_optimisers(store, options.names, readers)
+    sizes = [*(reader.parameter_count for reader in readers), *optimisers.sizes]
+    _require_a_name_each(store.address.text, options.names, sizes)
+    whole = _whole_snapshot(store, dumps, optimisers)
     if not options.raw:
         if names_only_stored_form(whole):
             return snapshot(store, options._replace(raw=True))
-        whole = replace(whole, notes=tuple(_notes(store, options, recognised=bool(dumps))))
+        notes = _notes(store, options, bool(dumps), has_optimiser=bool(optimisers.parameters))
+        whole = replace(whole, notes=tuple(notes))
 
     part = narrowed(whole, store.lone)
-    part = plain.with_layers(part, store.lone)
+    part = _with_plain_layers(part, store.lone, optimisers)
     weight_paths: dict[str, str] = {}
     for dump in dumps:
         weight_paths.update(dump.reader.weight_paths)
     part = with_weights(part, weight_paths)
+    if not part.named:
+        part = with_parameters(part, optimisers.parameters)
     return replace(part, notes=(*part.notes, *symmetric_weight_notes(part)))
+
+
+def _with_plain_layers(part: Snapshot, lone: bool, optimisers: Optimisers) -> Snapshot:
+    """Return `part` with its plain factors in layers.
+
+    In an optimiser's state or its model, an array is one only if it is named directly, or is one of
+    a pair `A` and `G`.
+    """
+    names = {entry.name for entry in part.others}
+    exempt = [
+        entry
+        for entry in part.others
+        if entry.array in optimisers.arrays and not part.named and not _is_paired(entry.name, names)
+    ]
+    candidates = set(part.others).difference(exempt)
+    others = tuple(entry for entry in part.others if entry in candidates)
+    found = plain.with_layers(replace(part, others=others), lone, len(part.subjects) == 1)
+    left = {*found.others, *exempt}
+    return replace(found, others=tuple(entry for entry in part.others if entry in left))
+
+
+def _is_paired(name: str, names: set[str]) -> bool:
+    start = name[:-1]
+    return name[-1:] in "AG" and f"{start}A" in names and f"{start}G" in names
 
 
 def _read_dumps(store: Store, options: ReadOptions) -> list[_Dump]:
@@ -157,9 +191,8 @@ def _layouts_in(file: Node) -> list[tuple[Layout, Node]]:
     return matches
 
 
-def _require_a_name_each(source: str, names: Sequence[str] | None, dumps: list[_Dump]) -> None:
+def _require_a_name_each(source: str, names: Sequence[str] | None, counts: list[int]) -> None:
     """Raise InvalidParameterError if there are optimisers, and `names` fit none of them."""
-    counts = [dump.reader.parameter_count for dump in dumps]
     if names is not None and any(counts) and len(names) not in counts:
         raise InvalidParameterError(
             f"{option('names')} has {count(len(names), 'name')}, but the optimiser in {source} has "
@@ -167,12 +200,13 @@ def _require_a_name_each(source: str, names: Sequence[str] | None, dumps: list[_
         )
 
 
-def _whole_snapshot(store: Store, dumps: list[_Dump]) -> Snapshot:
+def _whole_snapshot(store: Store, dumps: list[_Dump], optimisers: Optimisers) -> Snapshot:
     """Return all that `store` holds, whatever its address names. Only `dumps` give it layers."""
     layers = [layer for dump in dumps for layer in dump.layers]
     entries = [entry for layer in layers for entry in layer.entries]
     problems = [problem for dump in dumps for problem in dump.reader.problems]
-    left = leftovers(store, [dump.reader for dump in dumps], taken=[*entries, *problems])
+    readers = [dump.reader for dump in dumps]
+    left = leftovers(store, readers, [*entries, *problems], optimisers.model_names())
     problems += left.problems
     return Snapshot(
         store.address,
@@ -199,13 +233,15 @@ def _training_step(tree: Node) -> int | None:
     return None
 
 
-def _notes(store: Store, options: ReadOptions, recognised: bool) -> Iterator[str]:
+def _notes(
+    store: Store, options: ReadOptions, recognised: bool, has_optimiser: bool
+) -> Iterator[str]:
     """Yield what the user should know of how the source was read.
 
     `recognised` says that some layout was found in it.
     """
     path = store.address.path
-    if store.strays and not recognised:
+    if store.strays and not (recognised or has_optimiser):
         names = [os.path.basename(stray.path) for stray in store.strays]
         files = count(len(names), "file")
         yield f"{path}: passed over {files} that kfac does not read: {some(names, 3)}."
