@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from kfac_cli.commands.check.parameters import Parameter
 from kfac_cli.commands.check.subjects import ArrayCase, MissingCase
 from kfac_cli.measuring.jobs import run_each
 from kfac_cli.measuring.meant import unmeant_values
@@ -19,20 +20,40 @@ from kfac_cli.text import natural
 
 
 def array_cases(
-    snapshots: Sequence[Snapshot], selection: Selection, config: Config, workers: Workers
+    snapshots: Sequence[Snapshot],
+    parameters: Sequence[Parameter],
+    selection: Selection,
+    config: Config,
+    workers: Workers,
 ) -> tuple[list[ArrayCase], list[Remark]]:
-    """Search the selected arrays that are no curvature for NaN and Inf, and return their cases."""
+    """Return the cases of the selected arrays that are no curvature.
+
+    Those that were not read in measuring `parameters` are searched for NaN and Inf.
+    """
+    read = {
+        (parameter.source, name): stats.bad
+        for parameter in parameters
+        for name, stats in parameter.measured.stats.items()
+    }
     remarks: list[Remark] = []
+    bad_values: dict[Entry, BadValues] = {}
     jobs: dict[Entry, Job[BadValues]] = {}
     for snapshot in snapshots:
         for problem in filter(selection.covers, snapshot.problems):
             remarks.append(_on_unreadable(problem, snapshot))
         for entry in filter(selection.covers, snapshot.others + snapshot.auxiliary):
-            jobs[entry] = Job(partial(unmeant_values, entry.array, entry.role), entry.array.label)
-        names = [entry.name for entry in snapshot.others if entry in jobs]
-        why = "not factors, so only searched for NaN and Inf"
-        remarks += passed_over(snapshot.source, names, why)
-    bad_values, errors = run_each(jobs, workers, "Reading", reading=True)
+            if entry.key in read:
+                bad_values[entry] = read[entry.key]
+            else:
+                run = partial(unmeant_values, entry.array, entry.role)
+                jobs[entry] = Job(run, entry.array.label)
+        # Beside an optimiser, the last line counts them: a model's weights need no excuse.
+        if not snapshot.parameters:
+            names = [entry.name for entry in snapshot.others if entry in jobs]
+            why = "not factors, so only searched for NaN and Inf"
+            remarks += passed_over(snapshot.source, names, why)
+    searched, errors = run_each(jobs, workers, "Reading", reading=True)
+    bad_values |= searched
     auxiliary = {entry for snapshot in snapshots for entry in snapshot.auxiliary}
     cases = [
         ArrayCase(
@@ -41,7 +62,7 @@ def array_cases(
             settings=config.settings([entry.name], entry.model_name),
             dtype=entry.array.dtype,
             bad=bad_values[entry],
-            quiet=entry in auxiliary,
+            quiet=entry in auxiliary and entry.key not in read,
             owner=entry.model_name,
         )
         for entry in sorted(bad_values, key=lambda entry: natural(entry.name))

@@ -12,7 +12,14 @@ from kfac_cli.commands.check.excuses import excuse_zeros
 from kfac_cli.commands.check.factors import factor_cases
 from kfac_cli.commands.check.judge import apply_rules
 from kfac_cli.commands.check.options import CheckOptions
+from kfac_cli.commands.check.parameters import (
+    measure_parameters,
+    on_optimisers,
+    parameter_cases,
+    stateless_cases,
+)
 from kfac_cli.commands.check.report import Examined, report
+from kfac_cli.commands.check.subjects import Case
 from kfac_cli.globs import unmatched
 from kfac_cli.measuring.curvature import on_relative, require_compatible, unavailable
 from kfac_cli.model.snapshot import Snapshot
@@ -60,12 +67,14 @@ def _examine(
     remarks = [*on_opening, *found.remarks, *unavailable(found, options.curvature)]
     remarks += on_relative(snapshots, config.settings().damping)
     for snapshot in snapshots:
-        if not snapshot.subjects:
+        if not (snapshot.subjects or snapshot.parameters):
             remarks.append(Selection().nothing_matched([snapshot], "factor"))
 
-    missing = list(missing_cases(snapshots, selection, config))
-    arrays, on_arrays = array_cases(snapshots, selection, config, workers)
-    remarks += on_arrays
+    missing: list[Case] = [*missing_cases(snapshots, selection, config)]
+    missing += stateless_cases(snapshots, selection, config)
+    parameters, on_parameters = measure_parameters(snapshots, selection, workers)
+    arrays, on_arrays = array_cases(snapshots, parameters, selection, config, workers)
+    remarks += [*on_optimisers(parameters), *on_parameters, *on_arrays]
     if not (found.factors or found.derived or arrays or missing or troubled(remarks)):
         raise selection.nothing_matched(snapshots, "array")
 
@@ -83,4 +92,5 @@ def _examine(
     cases = [*missing, *arrays, *factors, *derived, *layers]
     remarks += excuse_zeros(snapshots, factors)
     mark_company(cases)
+    cases += parameter_cases(parameters, factors, config)
     return Examined(snapshots, cases, remarks, under_ekfac=bool(ekfac))

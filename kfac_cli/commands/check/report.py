@@ -17,6 +17,8 @@ from kfac_cli.commands.check.subjects import (
     FactorCase,
     LayerCase,
     MissingCase,
+    ParameterCase,
+    StatelessCase,
     WeightCase,
 )
 from kfac_cli.model.layer import Entry
@@ -50,7 +52,7 @@ NOUNS: dict[type[Case], str] = {
     WeightCase: "other array",
 }
 # A source with none of these has had nothing judged.
-JUDGED = FactorCase | DerivedCase
+JUDGED = FactorCase | DerivedCase | ParameterCase | StatelessCase
 
 
 class Examined(NamedTuple):
@@ -125,7 +127,7 @@ def _rows(examined: Examined, findings: Sequence[Finding]) -> list[Row]:
 def _has_row(case: Case, has_findings: bool) -> bool:
     if isinstance(case, ArrayCase):
         return has_findings or not case.quiet
-    if isinstance(case, MissingCase):
+    if isinstance(case, MissingCase | StatelessCase):
         return has_findings
     return isinstance(case, FactorCase | WeightCase | DerivedCase)
 
@@ -171,12 +173,42 @@ def _skipped(examined: Examined, rows: Sequence[Row], options: CheckOptions) -> 
     return left_out(examined.snapshots, Selection(options.select, options.exclude), judged, why)
 
 
+def _in_parameters(cases: Sequence[Case]) -> set[RowKey]:
+    """Return the arrays that were judged as parts of a parameter, and the weights of those."""
+    entries: list[Entry | None] = []
+    for case in cases:
+        if isinstance(case, ParameterCase):
+            entries += [*case.moments.judged, case.moments.counter, case.layer.weight]
+        elif isinstance(case, StatelessCase):
+            entries += [layer.weight for layer in case.stateless]
+    return {entry.key for entry in entries if entry}
+
+
+def _scope(cases: Sequence[Case]) -> str:
+    """Return what was judged, as in `3 parameters, 6 factors, 2 other arrays`."""
+    counted = _in_parameters(cases)
+    counts = Counter(
+        NOUNS.get(type(case))
+        for case in cases
+        if not (isinstance(case, ArrayCase) and case.key in counted)
+    )
+    owners = {(x.source, x.layer.owner) for x in cases if isinstance(x, ParameterCase)}
+    stateless = sum(len(case.stateless) for case in cases if isinstance(case, StatelessCase))
+    parts = []
+    if owners or stateless:
+        parts.append(count(len(owners) + stateless, "parameter"))
+    if stateless:
+        parts[0] += f" ({stateless if owners else 'all'} with no state)"
+    parts += [count(counts[noun], noun) for noun in dict.fromkeys(NOUNS.values()) if counts[noun]]
+    return ", ".join(parts)
+
+
 def _nothing_to_judge(snapshots: Sequence[Snapshot]) -> Message:
     sources = some(snapshot.source for snapshot in snapshots)
     return Message(
         "error",
-        f"there is no factor to judge in {sources}, so it cannot pass. To search it for NaN and "
-        f"Inf alone, give {option('allow_empty', True)}.",
+        f"there is no factor to judge in {sources}, and no optimiser's state, so it cannot pass. "
+        f"To search it for NaN and Inf alone, give {option('allow_empty', True)}.",
     )
 
 
@@ -185,10 +217,7 @@ def _closing(cases: Sequence[Case], gate: Gate) -> list[str]:
     lines = singular_lines(cases)
     if enough := one_damping_for_all(cases, gate.findings):
         lines.append(f"With {as_option(enough)}, not-invertible is gone.")
-    counts = Counter(NOUNS.get(type(case)) for case in cases)
-    nouns = dict.fromkeys(NOUNS.values())
-    scope = ", ".join(count(counts[noun], noun) for noun in nouns if counts[noun])
-    return [*lines, *gate.pointer, f"{gate.verdict} Checked {scope}."]
+    return [*lines, *gate.pointer, f"{gate.verdict} Checked {_scope(cases)}."]
 
 
 def _on_searching(cases: Sequence[Case], gate: Gate) -> str:

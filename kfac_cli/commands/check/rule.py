@@ -7,6 +7,7 @@ from types import UnionType
 from typing import ClassVar, TypeVar
 
 from kfac_cli.commands.check.subjects import Case
+from kfac_cli.model.layer import Entry
 from kfac_cli.rules.rule import Hit, Rule
 
 Subject = TypeVar("Subject", bound=Case)
@@ -19,6 +20,13 @@ class SpectrumHit(Hit):
     rank: int | None = None
     damping: float | None = None  # one that would work
     relative_damping: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArrayHit(Hit):
+    """A hit on a parameter, whose finding is about one of its arrays."""
+
+    array: Entry
 
 
 class CheckRule(Rule[Subject, Hit]):

@@ -1,14 +1,16 @@
 """What the rules of `check` look at: an array or a layer, with what was measured of it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 
 from kfac_cli.choices import DampingMode
+from kfac_cli.commands.check.state import MeasuredState
 from kfac_cli.model.arrays import LazyArray
 from kfac_cli.model.damping import NO_DAMPING, Damping
-from kfac_cli.model.layer import Layer
+from kfac_cli.model.layer import Entry, Layer, Moments
 from kfac_cli.numerics.derived.verdicts import Verdict
 from kfac_cli.numerics.finite import BadValues
 from kfac_cli.numerics.spectra.damping import KroneckerProduct, Shifts, working_damping
@@ -93,6 +95,29 @@ class MissingCase(Case):
     """A layer that lacks arrays which its fellows have."""
 
     absent: tuple[str, ...]
+
+
+@dataclass(kw_only=True, eq=False)
+class ParameterCase(Case):
+    """An optimiser's parameter, or a piece of one. Only its selected arrays are in `moments`."""
+
+    layer: Layer
+    moments: Moments
+    measured: MeasuredState
+    traces: Mapping[Entry, float]  # of its factors, where they are finite
+    # Whether most other parameters of its group have a first, and a second, moment that is not 0.
+    peers_have_first: bool = False
+    peers_have_second: bool = False
+
+
+@dataclass(kw_only=True, eq=False)
+class StatelessCase(Case):
+    """The parameters of one group that have no state."""
+
+    stateless: Sequence[Layer]
+    group_size: int
+    # The run's step, if it is past 0 and the optimiser has betas but no state for any parameter.
+    emptied_at: int | None = None
 
 
 @dataclass(kw_only=True, eq=False)

@@ -133,7 +133,11 @@ def test_hooks_that_never_ran(kfac):
 
 def test_a_broken_soap_state():
     bad, good = (DATA / f"cases/broken_soap/{name}.pt" for name in ("bad", "good"))
-    assert [rule for rule, _ in errors(bad)] == ["not-orthogonal", "wrong-eigenvalues"]
+    assert [rule for rule, _ in errors(bad)] == [
+        "not-orthogonal",
+        "wrong-eigenvalues",
+        "inconsistent",
+    ]
     assert (errors(good), k.compare(bad, good).passed) == ([], False)
 
 

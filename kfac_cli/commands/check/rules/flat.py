@@ -3,13 +3,15 @@
 import math
 
 from kfac_cli.choices import DampingMode
-from kfac_cli.commands.check.rule import CheckRule
+from kfac_cli.commands.check.rule import ArrayHit, CheckRule
 from kfac_cli.commands.check.subjects import (
     DampedCase,
     FactorCase,
     LayerCase,
+    ParameterCase,
 )
 from kfac_cli.measuring.outliers import outliers_of
+from kfac_cli.model.layer import Bound
 from kfac_cli.numerics.norms import ratio
 from kfac_cli.rules.rule import Hit, Need
 
@@ -17,13 +19,17 @@ from kfac_cli.rules.rule import Hit, Need
 FLAT = 1.1
 
 
-class Flat(CheckRule[DampedCase]):
+class Flat(CheckRule[DampedCase | ParameterCase]):
     """The damping swamps the curvature, so the step is plain SGD.
 
     It fires when a damped layer's condition number is under 1.1, so that no direction is scaled a
     tenth more than another. In `factor` mode it also fires on one factor that lies under a tenth of
     the damping. A relative damping is a share of the trace, so it also fires where a few features
     hold the trace and lift the damping above nine in ten of the others. It names those few.
+
+    Epsilon is Adam's and SOAP's damping. It fires on a weight matrix where epsilon is above the
+    root of the second moment in most of the entries that get a gradient, or for SOAP in nine in
+    ten.
 
     Why it matters: The preconditioner costs time and changes nothing.
 
@@ -37,11 +43,13 @@ class Flat(CheckRule[DampedCase]):
     name = "flat"
     order = 150
     severity = "warning"
-    subject = DampedCase
+    subject = DampedCase | ParameterCase
     needs = frozenset({Need.EIGENVALUES})
     remedy = "Lower the damping, or check the factors' scale against `kfac factors`."
 
-    def test(self, case: DampedCase) -> Hit | None:
+    def test(self, case: DampedCase | ParameterCase) -> Hit | None:
+        if isinstance(case, ParameterCase):
+            return _of_epsilon(case)
         if case.settings.damping is None or case.is_left_to_zero:
             return None
         if isinstance(case, FactorCase):
@@ -116,3 +124,21 @@ def _added_to(case: FactorCase) -> float:
     if case is layer.a:
         return layer.shifts.a + ratio(layer.shifts.product, layer.g.mean_eigenvalue)
     return layer.shifts.g + ratio(layer.shifts.product, layer.a.mean_eigenvalue)
+
+
+def _of_epsilon(case: ParameterCase) -> Hit | None:
+    second = case.moments.second
+    share = case.measured.share_under_epsilon
+    # A vector may have no gradient but rounding's by design, as the bias of attention's keys has.
+    if second is None or second.array.ndim < 2:
+        return None
+    # In SOAP's eigenbasis, so has every direction in which a factor is singular.
+    if share <= (0.9 if case.moments.bound is Bound.IN_SUM else 0.5):
+        return None
+    return ArrayHit(
+        f"epsilon ({case.moments.epsilon:g}) is above the root of {share:.0%} of its second moment",
+        "The step there is momentum over epsilon: it is not scaled, and is smaller than meant.",
+        "Lower epsilon, or look for what makes these gradients so small.",
+        gravity=share,
+        array=second,
+    )

@@ -1,0 +1,280 @@
+"""What holds among a healthy parameter's arrays. Each function returns a hit if its law is broken.
+
+Corruption is off by orders of magnitude, so each law has a margin that covers rounding, and the
+optimisers that share a key and differ in its meaning.
+"""
+
+import math
+from collections.abc import Callable
+
+from kfac_cli.commands.check.rule import ArrayHit
+from kfac_cli.commands.check.state import HUGE, allowed_ratio, underflow
+from kfac_cli.commands.check.subjects import ParameterCase
+from kfac_cli.model.arrays import Shape
+from kfac_cli.model.layer import Bound, Entry
+from kfac_cli.numerics.precision import EPS, HALF, SMALLEST_NORMAL, float_type
+from kfac_cli.text import dims
+
+DAMAGED = "The array was damaged or overwritten, or belongs to another parameter."
+EITHER_DAMAGED = "One of the two moments was damaged, or belongs to another parameter."
+# From here on a square is past float32's largest number.
+OVERFLOWING = 2.0**64
+# An unknown optimiser may average a gradient that it has already divided by the root of v. Such
+# a moment is near 1, and reaches 1 / epsilon only in the few entries whose v was still zero.
+SCALED_RMS = 100
+SCALED_PEAK = 1e6
+# The most that one of two equal traces may be of the other. Products in 16 bits account for a few
+# percent. A running average that is stored in 16 bits drops small terms, and drifts further.
+TRACE_RATIO = 1.25
+HALF_TRACE_RATIO = 3.0
+# Where beta1 is not saved: the least that is in common use, and so the quickest decay.
+QUICK_BETA = 0.8
+
+
+def wrong_shape(case: ParameterCase) -> ArrayHit | None:
+    """Adam's and SOAP's moments, and a master copy, have the shape of their weight."""
+    moments = case.moments
+    entries = [moments.master]
+    if moments.bound in (Bound.BY_ENTRY, Bound.IN_SUM):
+        entries += [moments.first, moments.second]
+    own = [entry for entry in entries if entry]
+    cause = "It belongs to another parameter, or the model was changed after it was made."
+    weight = case.layer.weight
+    for entry in own:
+        shape = entry.array.shape
+        if weight and not _is_part_of(shape, weight.array.shape):
+            evidence = f"it is {dims(shape)}, and its weight {dims(weight.array.shape)}"
+            return ArrayHit(evidence, cause, array=entry)
+    for entry in own[1:]:
+        if entry.array.size != own[0].array.size:
+            evidence = (
+                f"it is {dims(entry.array.shape)}, and {own[0].name} {dims(own[0].array.shape)}"
+            )
+            return ArrayHit(evidence, cause, array=entry)
+    return None
+
+
+def _is_part_of(shape: Shape, whole: Shape) -> bool:
+    """Return whether `shape` is `whole` with axes merged, or one rank's share of it."""
+    size = math.prod(shape)
+    if size == math.prod(whole):
+        return shape == whole or len(shape) != len(whole)
+    if len(shape) == 1 and len(whole) > 1:
+        return size < math.prod(whole)
+    if len(shape) != len(whole):
+        return False
+    # Two or more ranks share one axis, so each has at most half of it, rounded up.
+    cut = [(own, all_) for own, all_ in zip(shape, whole, strict=True) if own != all_]
+    return len(cut) == 1 and cut[0][0] <= math.ceil(cut[0][1] / 2)
+
+
+def negative_square(case: ParameterCase) -> ArrayHit | None:
+    """A mean of squares is not negative."""
+    for entry in (case.moments.second, *case.moments.squares):
+        stats = case.measured.finite(entry)
+        if entry and stats and stats.low < 0:
+            evidence = f"it is a mean of squares, and its least entry is {stats.low:.3g}"
+            cause = "Its root is NaN. It was damaged, or holds another array's values."
+            return ArrayHit(evidence, cause, array=entry)
+    return None
+
+
+def lone_peak(case: ParameterCase) -> ArrayHit | None:
+    """No entry of a gradient is both huge and beyond float32's resolution above all the others."""
+    for entry in case.moments.judged:
+        stats = case.measured.finite(entry)
+        rest = case.measured.runners_up.get(entry.name)
+        if stats and rest is not None and entry.array.size > 1:
+            evidence = f"an entry is {stats.peak:.3g} in size, and the rest at most {rest:.3g}"
+            cause = "No gradient does that, and a flipped bit in the exponent does."
+            return ArrayHit(evidence, cause, array=entry)
+    first = case.measured.finite(case.moments.first)
+    if case.moments.first and first and first.peak > OVERFLOWING:
+        evidence = f"it reaches {first.peak:.3g}, whose square is past float32's range"
+        cause = "It was damaged, or the gradients have blown up."
+        return ArrayHit(evidence, cause, array=case.moments.first)
+    return None
+
+
+def first_beyond_second(case: ParameterCase) -> ArrayHit | None:
+    """m^2 <= B v: in every entry, in sum, or against a factor's trace, as `Moments.bound` says."""
+    moments = case.moments
+    first = case.measured.finite(moments.first)
+    second = case.measured.finite(moments.second)
+    if not (moments.first and first):
+        return None
+    steps = case.layer.schedule.step
+    limit = allowed_ratio(moments, steps)
+    if moments.bound is Bound.BY_TRACE:
+        return _first_beyond_trace(case, moments.first, first.frobenius)
+    if not (moments.second and second):
+        return None
+    floor = underflow(moments, moments.second.array)
+    is_known = moments.bound is not Bound.UNKNOWN
+    if not second.peak and first.peak**2 > limit * floor and (is_known or case.peers_have_second):
+        evidence = f"it is all zeros, while the first moment reaches {first.peak:.3g}"
+        cause = "It was lost or reset, so the next step is divided by little more than epsilon."
+        return ArrayHit(evidence, cause, array=moments.second)
+    if excess := case.measured.excess.entries:
+        _, m, v = case.measured.excess
+        evidence = (
+            f"in {excess} of {moments.first.array.size} entries the first moment is beyond what "
+            f"the second allows: in the worst it is {m:.3g}, and the second's root {v**0.5:.3g}"
+        )
+        return ArrayHit(evidence, EITHER_DAMAGED, array=moments.first)
+    # A second moment that is shared by a row or by the whole stands for that many entries.
+    total = (second.total + floor * moments.second.array.size) * max(
+        1, moments.first.array.size / moments.second.array.size
+    )
+    allowed = math.sqrt(limit * total)
+    rms = first.frobenius / math.sqrt(moments.first.array.size)
+    may_be_scaled = not is_known and rms <= SCALED_RMS and first.peak <= SCALED_PEAK
+    if first.frobenius > allowed and not may_be_scaled:
+        evidence = f"its norm is {first.frobenius:.3g}, and the second moment allows {allowed:.3g}"
+        return ArrayHit(evidence, EITHER_DAMAGED, array=moments.first)
+    return None
+
+
+def _first_beyond_trace(case: ParameterCase, first: Entry, norm: float) -> ArrayHit | None:
+    schedule = case.layer.schedule
+    if not (case.layer.laws.equal_traces and case.traces and case.moments.betas):
+        return None
+    limit = allowed_ratio(case.moments, schedule.step, schedule.decay)
+    lost = first.array.size * underflow(case.moments, first.array)
+    allowed = math.sqrt(limit * (max(0.0, *case.traces.values()) + lost))
+    if norm <= allowed:
+        return None
+    evidence = f"its norm is {norm:.3g}, and the trace of its factors allows {allowed:.3g}"
+    return ArrayHit(evidence, DAMAGED, array=first)
+
+
+def lost_first(case: ParameterCase) -> ArrayHit | None:
+    """A first moment that has seen a gradient takes hundreds of steps to decay to zero."""
+    moments = case.moments
+    first = case.measured.finite(moments.first)
+    if not (moments.first and first) or first.peak:
+        return None
+    if moments.bound is Bound.UNKNOWN and not case.peers_have_first:
+        return None
+    if second := case.measured.finite(moments.second):
+        square, other = second.high, "its second moment is"
+    elif moments.bound is Bound.BY_TRACE and case.traces and not case.layer.laws.start:
+        square, other = min(case.traces.values()) / moments.first.array.size, "its factors are"
+    else:
+        return None
+    steps = case.layer.schedule.step
+    betas = moments.betas or (QUICK_BETA, 1.0)
+    if square <= 0 or not steps or _can_have_decayed(square, betas, first.dtype, steps):
+        return None
+    return ArrayHit(
+        f"the first moment is all zeros, and {other} not. It cannot have decayed so far by step "
+        f"{steps}",
+        "It was lost in saving: perhaps only the rank that owns this parameter kept it.",
+        array=moments.first,
+    )
+
+
+def _can_have_decayed(square: float, betas: tuple[float, float], dtype: str, steps: int) -> bool:
+    """Return whether m can have sunk to 0 within `steps`, while an entry of v is still `square`.
+
+    After k steps with no gradient, m has fallen by beta1^k and the root of v by beta2^(k/2).
+    """
+    beta1, beta2 = betas
+    if beta1 == 0:
+        return True
+    # When the gradients stopped, m was at least a thousandth of v's root in some entry.
+    fall = math.log(SMALLEST_NORMAL[float_type(dtype)] / (1e-3 * math.sqrt(square)))
+    rate = math.log(beta1 / math.sqrt(beta2))
+    if fall >= 0 or rate >= 0:
+        return fall >= 0
+    idle = fall / rate
+    log_square_then = math.log(square) - idle * math.log(beta2)
+    return idle <= steps and log_square_then < math.log(HUGE)
+
+
+def unequal_traces(case: ParameterCase) -> ArrayHit | None:
+    """Each of Shampoo's and SOAP's factors has the trace that the squared gradients sum to."""
+    if not case.layer.laws.equal_traces or len(case.traces) < 2:
+        return None
+    small, *_, large = sorted(case.traces, key=case.traces.__getitem__)
+    # What is left of the large one's start, and what the small one's terms lost to underflow.
+    width = large.array.shape[-1]
+    lost = width * small.array.shape[-1] * underflow(case.moments, small.array)
+    slack = case.layer.laws.start * width + lost
+    if case.traces[large] <= _trace_ratio(case) * (abs(case.traces[small]) + slack):
+        return None
+    return ArrayHit(
+        f"its trace is {case.traces[large]:.4g}, and that of {small.name} {case.traces[small]:.4g}",
+        "Both sum the same squared gradients, so one was rescaled, reset or taken from another "
+        "layer or step.",
+        array=large,
+    )
+
+
+def moment_unlike_trace(case: ParameterCase) -> ArrayHit | None:
+    """SOAP's second moment sums to the trace of its factors."""
+    second = case.measured.finite(case.moments.second)
+    schedule = case.layer.schedule
+    if not (
+        case.layer.laws.moment_sums_to_trace and case.moments.second and second and case.traces
+    ):
+        return None
+    ratio = _trace_ratio(case)
+    trace = max(case.traces.values())
+    lost = case.moments.second.array.size * underflow(case.moments, case.moments.second.array)
+    # The first gradient enters the factors alone, and may be a thousand times the later ones.
+    decay = schedule.decay or (case.moments.betas or (0, 1))[1]
+    # A counter that others share says nothing of how many gradients this parameter has had.
+    is_settled = decay ** (schedule.step or 0) < 1e-6 and schedule.shared_by == 1
+    is_too_large = second.total > ratio * (trace + lost)
+    is_too_small = is_settled and trace > 2 * ratio * (second.total + lost)
+    if not (is_too_large or is_too_small):
+        return None
+    return ArrayHit(
+        f"it sums to {second.total:.4g}, and the trace of its factors is {trace:.4g}",
+        "Both average the same squared gradients, so one was rescaled, reset or taken from "
+        "another layer or step.",
+        array=case.moments.second,
+    )
+
+
+def _trace_ratio(case: ParameterCase) -> float:
+    dtypes = [entry.array.dtype for entry in (*case.traces, *case.moments.judged)]
+    if case.settings.precision in HALF or any(dtype in HALF for dtype in dtypes):
+        return HALF_TRACE_RATIO
+    return TRACE_RATIO
+
+
+def master_unlike_weight(case: ParameterCase) -> ArrayHit | None:
+    """A master copy rounds to its weight."""
+    master = case.moments.master
+    weight = case.measured.finite(case.layer.weight)
+    distance = case.measured.master_distance
+    if not (master and weight and distance and case.measured.finite(master)):
+        return None
+    # The weight may have been widened for saving, so the coarsest usual type sets the limit.
+    eps = max(EPS[float_type(weight.dtype)], EPS["bfloat16"])
+    lost = math.sqrt(master.array.size) * SMALLEST_NORMAL["float16"] * EPS["float16"]
+    if distance <= 2 * eps * weight.frobenius + lost:
+        return None
+    share = distance / weight.frobenius if weight.frobenius else math.inf
+    amount = f"{share:.0%}" if share < 10 else f"{share:.3g} times its norm"
+    return ArrayHit(
+        f"the master copy is {amount} off its weight, and rounding explains {eps:.1%}",
+        "It was saved out of place, or the weight was changed without it. The next step will "
+        "replace the weight with it.",
+        array=master,
+    )
+
+
+# The plainest evidence comes first, since only one is reported for a parameter.
+LAWS: tuple[Callable[[ParameterCase], ArrayHit | None], ...] = (
+    wrong_shape,
+    master_unlike_weight,
+    negative_square,
+    lone_peak,
+    unequal_traces,
+    first_beyond_second,
+    lost_first,
+    moment_unlike_trace,
+)
