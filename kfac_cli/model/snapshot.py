@@ -62,7 +62,8 @@ class Snapshot:
     layers: tuple[Layer, ...] = ()
     others: tuple[Entry, ...] = ()  # plain arrays that are no curvature
     auxiliary: tuple[Entry, ...] = ()  # what is kept with a library's curvature, such as the model
-    # The model's weights by parameter name. Each is also in `others`, `auxiliary` or `layers`.
+    # The model's parameters, biases included, by name. Those of two models that share a name go by
+    # their paths. Each is also in `others`, `auxiliary` or `layers`.
     weights: Mapping[str, Entry] = field(default_factory=dict)
     # Every parameter of every optimiser, or each piece of one. Those with curvature are also in
     # `layers`. Their moments are also in `others` or `auxiliary`.

@@ -9,7 +9,7 @@ from kfac_cli.commands.check.subjects import Case, FactorCase
 from kfac_cli.errors import KfacError
 from kfac_cli.model.arrays import boxes, row_boxes
 from kfac_cli.model.experts import expert_family
-from kfac_cli.model.layer import Entry, Layer
+from kfac_cli.model.layer import Entry, Layer, Role
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.report.remarks import Message, Remark
 from kfac_cli.text import count, some
@@ -130,7 +130,13 @@ class Evidence:
 
     @cached_property
     def _zero_weights(self) -> dict[str, Entry]:
-        return {name: weight for name, weight in self.snapshot.weights.items() if _is_zero(weight)}
+        """The zero ones among the weights. A bias or a token that is zero blocks no gradient."""
+        owned = {layer.weight for layer in self.snapshot.layers}
+        return {
+            name: weight
+            for name, weight in self.snapshot.weights.items()
+            if (weight.role is Role.WEIGHT or weight in owned) and _is_zero(weight)
+        }
 
 
 def _is_zero(weight: Entry) -> bool:

@@ -11,7 +11,7 @@ from kfac_cli.commands.history.checkpoints import Candidate
 from kfac_cli.commands.history.stats import AxisStats, BadArray, CheckpointStats, LayerStats
 from kfac_cli.errors import NothingFoundError, SourceError
 from kfac_cli.measuring.meant import unmeant_values
-from kfac_cli.model.layer import Axis, Entry, Layer
+from kfac_cli.model.layer import Axis, Entry, Layer, Role
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.numerics.fingerprint import Fingerprint, fingerprint
 from kfac_cli.numerics.precision import EPS, coarsest, float_type
@@ -58,7 +58,11 @@ class _Reader:
         self.titles: dict[Entry, str | None] = {}  # of the layer that each array belongs to
         owned = {layer.weight for layer in snapshot.layers}
         # The model's weights that no curvature is known for, by their names in the model.
-        self.spare = {name: x for name, x in snapshot.weights.items() if x not in owned}
+        self.spare = {
+            name: weight
+            for name, weight in snapshot.weights.items()
+            if weight.role is Role.WEIGHT and weight not in owned
+        }
 
     def read(self) -> Outcome:
         """Return the outcome, or raise SourceError if a selected array cannot be read."""

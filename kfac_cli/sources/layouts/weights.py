@@ -1,13 +1,13 @@
 """Finds the model's weights in a Snapshot, and the layer that each belongs to."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from kfac_cli.model.layer import Entry, Layer, Role
 from kfac_cli.model.snapshot import Snapshot
-from kfac_cli.sources.layouts.models import COPY, WRAPPER
+from kfac_cli.sources.layouts.models import BUFFER, COPY, MODEL_KEY, WRAPPER
 
 # The keys that may stand between the top of a checkpoint and a parameter's own name.
 MODEL_KEYS = re.compile(r"((\w*model\w*|params|state_dict|weights|net\w*)[/.])*", re.I)
@@ -27,7 +27,7 @@ def with_weights(snapshot: Snapshot, weight_paths: Mapping[str, str]) -> Snapsho
         entry.name: entry for entry in (*snapshot.others, *snapshot.auxiliary, *square_weights)
     }
     trained = [entry for entry in by_path.values() if _is_trained_weight(entry)]
-    weights = {_parameter_name(entry): entry for entry in trained}
+    parameters = [*trained, *_other_parameters(by_path.values(), trained)]
     by_ending = _by_ending(trained)
 
     layers = []
@@ -41,17 +41,62 @@ def with_weights(snapshot: Snapshot, weight_paths: Mapping[str, str]) -> Snapsho
             layers.append(layer)
             continue
         layers.append(replace(layer, weight=weight))
-        # An optimiser also knows parameters whose names do not show them to be any, such as biases.
-        weights.setdefault(_parameter_name(weight), weight)
-    return replace(snapshot, layers=tuple(layers), weights=weights)
+        # An optimiser also knows parameters whose names and places do not show them to be any.
+        parameters.append(weight)
+    return replace(snapshot, layers=tuple(layers), weights=_by_name(parameters))
+
+
+def _by_name(parameters: Iterable[Entry]) -> dict[str, Entry]:
+    """Return `parameters` by their names in the model, or by their paths where those are shared."""
+    names = {entry: _parameter_name(entry) for entry in parameters}
+    uses = Counter(names.values())
+    return {name if uses[name] == 1 else entry.name: entry for entry, name in names.items()}
+
+
+def _other_parameters(entries: Iterable[Entry], weights: Sequence[Entry]) -> list[Entry]:
+    """Return those of `entries` that are parameters, though they are not named as `weights` are.
+
+    They are the bias beside a weight, and the float arrays of a state dict. That is a group which
+    is named like a model, or in which a weight has a dotted name.
+    """
+    with_weight = set()
+    state_dicts = set()
+    for weight in weights:
+        group, _, key = weight.name.rpartition("/")
+        with_weight.add(group)
+        if "." in key:
+            state_dicts.add(group)
+
+    parameters = []
+    for entry in entries:
+        if not _may_be_parameter(entry):
+            continue
+        group, _, key = entry.name.rpartition("/")
+        is_bias = key == "bias" and group in with_weight
+        if is_bias or group in state_dicts or MODEL_KEY.fullmatch(group.rpartition("/")[2]):
+            parameters.append(entry)
+    return parameters
+
+
+def _may_be_parameter(entry: Entry) -> bool:
+    """Return whether `entry` is floats with no other role, and neither a buffer nor a copy."""
+    if entry.role is not Role.UNKNOWN or "float" not in entry.array.dtype:
+        return False
+    # GPT-2 and nanoGPT save their causal mask [1, 1, T, T] as `attn.bias`.
+    if entry.name.endswith("attn.bias") and entry.array.ndim == 4:
+        return False
+    return not BUFFER.search(entry.name.rpartition("/")[2]) and not _is_copy(entry)
 
 
 def _is_trained_weight(entry: Entry) -> bool:
     """Return whether `entry` is a weight of the model itself, and not a copy or its momentum."""
-    if entry.role is not Role.WEIGHT:
-        return False
+    return entry.role is Role.WEIGHT and not _is_copy(entry)
+
+
+def _is_copy(entry: Entry) -> bool:
+    """Return whether `entry` only has a parameter's name, as an average or a momentum does."""
     # kfac-jax keeps its momentum as `velocities`, under the names of the parameters.
-    return not COPY.search(entry.name) and not entry.name.startswith("velocities")
+    return bool(COPY.search(entry.name)) or entry.name.startswith("velocities")
 
 
 def _parameter_name(weight: Entry) -> str:

@@ -194,7 +194,7 @@ MODEL |= {"c.weight": (4, 4), "c.bias": (4,), "n.running_mean": (4,)}
         (["a.weight b.weight c.weight", "a.bias b.bias c.bias"], ""),
         (["c.weight", "a.weight b.weight"], "b.weight c.weight"),
         (["a.weight c.weight"], "c.weight"),
-        (["b.weight a.weight"], "a.weight b.weight"),
+        (["b.weight a.weight"], "b.weight"),
     ],
 )
 def test_names_come_from_the_model_only_beyond_doubt(groups, unsure):
