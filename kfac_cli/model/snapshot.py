@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from kfac_cli.errors import SourceError
 from kfac_cli.model.arrays import Shape
 from kfac_cli.model.layer import Entry, Layer, Library
+from kfac_cli.model.records import Records
 from kfac_cli.model.store import Address, Stray
 from kfac_cli.model.tree import NotNumbers
 from kfac_cli.text import count, dims, natural, some
@@ -77,6 +78,8 @@ class Snapshot:
     named: bool = False  # the address names one array
     partial: bool = False  # the address names a part of a stored array
     step: int | None = None  # as the training loop recorded it
+    # Reads the loss, the settings and the like that the training loop recorded.
+    records: Callable[[], Records] = Records
 
     @property
     def source(self) -> str:

@@ -21,6 +21,7 @@ class Need(Enum):
     FACTORS = auto()
     DERIVED = auto()  # bases, eigenvalues or roots
     COUNTERS = auto()  # the optimiser's count of steps
+    LOSS = auto()  # the run's own, in its checkpoints or in its log
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ class _Reader:
         stats += self._spare_stats()
         searched = self._search_the_rest(unselected)
         libraries = tuple(sorted({library.name for library in snapshot.libraries}))
-        checkpoint = CheckpointStats(stats, self._bad_arrays(), libraries)
+        checkpoint = CheckpointStats(stats, self._bad_arrays(), libraries, snapshot.records())
         return Outcome(checkpoint, self._remarks(searched), self._idle_globs())
 
     def _selected_part(self, layer: Layer) -> Layer:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from kfac_cli.commands.history.judge import RULES, unmet_needs
+from kfac_cli.commands.history.losses import losses_by_checkpoint
 from kfac_cli.commands.history.options import HistoryOptions
 from kfac_cli.commands.history.rule import Mark, Sign
 from kfac_cli.commands.history.run import Checkpoint, Run
@@ -20,6 +21,7 @@ COLUMNS = (
     Column("step", "step"),
     Column("status", "status"),
     Column("rules", "rules"),
+    Column("loss", "loss"),
     Column("files"),
 )
 LAYER_COLUMNS = (
@@ -34,6 +36,7 @@ LACKING = {
     Need.COUNTERS: "no step counter is saved",
     Need.FACTORS: "there are no factors",
     Need.DERIVED: "no bases or roots are saved",
+    Need.LOSS: "no loss is saved",
 }
 
 
@@ -113,7 +116,7 @@ def _headline(verdict: RunVerdict) -> str:
     return f"{opening} Last good: step {verdict.last_good} ({verdict.last_good_source})"
 
 
-def _row(checkpoint: Checkpoint, signs: Sequence[Sign]) -> Row:
+def _row(checkpoint: Checkpoint, loss: float | None, signs: Sequence[Sign]) -> Row:
     status = "ok"
     if signs:
         status = "error" if any(sign.severity == "error" for sign in signs) else "warning"
@@ -123,21 +126,26 @@ def _row(checkpoint: Checkpoint, signs: Sequence[Sign]) -> Row:
         "step": checkpoint.step,
         "status": status,
         "rules": rules,
+        "loss": loss,
         "files": list(checkpoint.files),
     }
 
 
 def _rows(run: Run, signs: Sequence[Sign]) -> list[Row]:
     marked = by_mark(signs)
-    return [_row(x, marked[Mark(None, at)]) for at, x in enumerate(run.checkpoints)]
+    losses = losses_by_checkpoint(run)
+    return [_row(x, losses[at], marked[Mark(None, at)]) for at, x in enumerate(run.checkpoints)]
 
 
 def _layer_rows(run: Run, signs: Sequence[Sign]) -> list[Row]:
     marked = by_mark(signs)
     points = [(point, track) for track in run.tracks if track.has_row for point in track.points]
+    losses = losses_by_checkpoint(run)
     rows = []
     for point, track in sorted(points, key=lambda pair: pair[0].at):
-        row = _row(run.checkpoints[point.at], marked.get(Mark(track, point.at), []))
+        row = _row(
+            run.checkpoints[point.at], losses[point.at], marked.get(Mark(track, point.at), [])
+        )
         row["layer"] = track.layer.model_name
         row["name"] = track.layer.name
         row["trace"] = point.trace

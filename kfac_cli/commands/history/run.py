@@ -7,6 +7,7 @@ from statistics import median_high
 from kfac_cli.commands.history.checkpoints import Candidate
 from kfac_cli.commands.history.stats import BadArray, CheckpointStats, LayerStats
 from kfac_cli.commands.history.tracks import Point, Track, point_of
+from kfac_cli.model.records import Records
 from kfac_cli.numerics.fingerprint import change
 
 Layers = dict[Hashable, LayerStats]
@@ -19,6 +20,7 @@ class Checkpoint:
     candidate: Candidate  # by which it can be opened again
     libraries: tuple[str, ...]
     bad: list[BadArray]
+    records: Records  # its `log` and `rates` hold only the steps since the checkpoint before
     by_weights: bool = False  # are the distances those of its weights, or else of its factors?
     # The median change of its layers since the checkpoint before, and since the one before that.
     distance: float | None = None
@@ -77,7 +79,10 @@ class Run:
                 self._tracks[key] = Track(new.layer, new.is_matrix, new.has_row, new.arrays)
             point = point_of(len(self.checkpoints), candidate.step, new, self._last.get(key))
             self._tracks[key].points.append(point)
-        checkpoint = Checkpoint(candidate, stats.libraries, stats.bad)
+        records = stats.records
+        if self.checkpoints:
+            records = records.following(self.checkpoints[-1].records, self.checkpoints[-1].step)
+        checkpoint = Checkpoint(candidate, stats.libraries, stats.bad, records)
         if self._last:
             by_weights = any(layer.weight and layer.is_matrix for layer in layers.values())
             checkpoint.by_weights = by_weights

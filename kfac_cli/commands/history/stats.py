@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kfac_cli.model.layer import Layer
+from kfac_cli.model.records import Records
 from kfac_cli.numerics.fingerprint import Fingerprint
 from kfac_cli.numerics.finite import BadValues
 
@@ -50,3 +51,4 @@ class CheckpointStats(NamedTuple):
     layers: list[LayerStats]
     bad: list[BadArray]
     libraries: tuple[str, ...]
+    records: Records

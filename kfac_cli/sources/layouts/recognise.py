@@ -7,6 +7,7 @@ the result, plain factors are paired by name, and each layer is given its weight
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from kfac_cli.errors import InvalidParameterError
@@ -39,6 +40,7 @@ from kfac_cli.sources.layouts.nodes import whole_number
 from kfac_cli.sources.layouts.optimisers.attaching import with_parameters
 from kfac_cli.sources.layouts.optimisers.finding import Optimisers, find_optimisers
 from kfac_cli.sources.layouts.reader import Layout, LayoutReader, Taken
+from kfac_cli.sources.layouts.records import records_in
 from kfac_cli.sources.layouts.weights import with_weights
 from kfac_cli.spelling import option
 from kfac_cli.text import count, natural, some
@@ -219,6 +221,7 @@ def _whole_snapshot(store: Store, dumps: list[_Dump], optimisers: Optimisers) ->
         attributes={node.path: node.attributes for node in store.tree.walk() if node.attributes},
         strays=tuple(store.strays),
         step=_training_step(store.tree),
+        records=partial(records_in, store),
     )
 
 

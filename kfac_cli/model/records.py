@@ -1,0 +1,60 @@
+"""What a training loop recorded with a checkpoint: its loss, its log and its settings."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+Setting = float | str | bool
+ByStep = Mapping[int, float]
+
+
+@dataclass(frozen=True)
+class Records:
+    """The plain values of one checkpoint. Whatever was not saved is None or empty."""
+
+    # The losses at this checkpoint, by the run's own names for them. The most telling comes first.
+    losses: Mapping[str, float] = field(default_factory=dict)
+    log: Mapping[str, ByStep] = field(default_factory=dict)  # each logged loss, by name and step
+    rates: ByStep = field(default_factory=dict)  # the logged learning rate
+    loss_scale: float | None = None
+    skipped_steps: int | None = None  # since the run began
+    max_steps: int | None = None  # the length that the Hugging Face Trainer planned for the run
+    # Those outside the optimiser's groups, such as the batch size. No paths, times or counters.
+    settings: Mapping[str, Setting] = field(default_factory=dict)
+    # Is its target a moving one, as for a GAN or a policy? Then a healthy loss need not fall.
+    moving_target: bool = False
+    # Does its log repeat that of the checkpoint before? None where that cannot be told.
+    continues: bool | None = None
+
+    @property
+    def loss(self) -> float | None:
+        """The most telling of its losses. It may be NaN or Inf."""
+        return next(iter(self.losses.values()), None)
+
+    def following(self, earlier: "Records", step: int) -> "Records":
+        """Return these records without what was logged up to `step`, where `earlier` was saved.
+
+        Each of the Trainer's checkpoints repeats the whole log. This keeps each entry once.
+        """
+        log = {name: _after(values, step) for name, values in self.log.items()}
+        rates = _after(self.rates, step)
+        return replace(self, log=log, rates=rates, continues=self._repeats(earlier))
+
+    def _repeats(self, earlier: "Records") -> bool | None:
+        """Return whether this log holds every loss in that of `earlier`, or None if it has none."""
+        if not self.log or not any(earlier.log.values()):
+            return None
+        for name, values in earlier.log.items():
+            own = self.log.get(name, {})
+            for step, value in values.items():
+                if step not in own or not _same(own[step], value):
+                    return False
+        return True
+
+
+def _after(values: ByStep, step: int) -> ByStep:
+    return {at: value for at, value in values.items() if at > step}
+
+
+def _same(first: float, second: float) -> bool:
+    return first == second or (math.isnan(first) and math.isnan(second))
