@@ -1,11 +1,43 @@
 """What a training loop recorded with a checkpoint: its loss, its log and its settings."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 Setting = float | str | bool
 ByStep = Mapping[int, float]
+
+# The words in a loss's name. Any other, as in `loss_scale` or `g_loss`, makes it something else.
+LOSS_WORDS = {"loss", "bpb", "nll"}
+HELD_OUT_WORDS = {"val", "valid", "validation", "eval", "test", "dev"}
+BEST_WORDS = {"best", "min", "lowest"}
+OTHER_WORDS = {"train", "training", "smooth", "ema", "avg", "mean", "last", "current", "ce"}
+PERIOD_WORDS = {"epoch", "step", "batch"}
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", name.lower()))
+
+
+def is_loss(name: str) -> bool:
+    """Return whether `name` is that of a run's whole loss, as `val_loss` and `train/loss` are."""
+    words = _words(name)
+    known = LOSS_WORDS | HELD_OUT_WORDS | BEST_WORDS | OTHER_WORDS | PERIOD_WORDS
+    return words <= known and not words.isdisjoint(LOSS_WORDS)
+
+
+def is_best(name: str) -> bool:
+    """Return whether the loss `name` may be the lowest so far, and not the current one."""
+    return not _words(name).isdisjoint(BEST_WORDS)
+
+
+def is_held_out(name: str) -> bool:
+    """Return whether the loss `name` is on data that is not trained on, as a best one mostly is."""
+    words = _words(name)
+    if not words.isdisjoint(HELD_OUT_WORDS):
+        return True
+    return is_best(name) and words.isdisjoint({"train", "training"})
 
 
 @dataclass(frozen=True)
@@ -16,6 +48,8 @@ class Records:
     losses: Mapping[str, float] = field(default_factory=dict)
     log: Mapping[str, ByStep] = field(default_factory=dict)  # each logged loss, by name and step
     rates: ByStep = field(default_factory=dict)  # the logged learning rate
+    rate: float | None = None  # at this checkpoint, of the optimiser's first group
+    cyclic: bool = False  # does its scheduler raise the rate again and again?
     loss_scale: float | None = None
     skipped_steps: int | None = None  # since the run began
     max_steps: int | None = None  # the length that the Hugging Face Trainer planned for the run

@@ -7,6 +7,7 @@ from dataclasses import replace
 from kfac_cli.commands.history.chart import history_chart
 from kfac_cli.commands.history.gathering import gather
 from kfac_cli.commands.history.judge import judge
+from kfac_cli.commands.history.losses import later_log
 from kfac_cli.commands.history.mixing import require_one_run
 from kfac_cli.commands.history.options import HistoryOptions
 from kfac_cli.commands.history.reading import Request
@@ -32,6 +33,7 @@ def history(
     selection = Selection(options.select, options.exclude)
     request = Request(selection, config, options.raw, names, os.getcwd())
     run, remarks = gather(sources, request, Workers(options.jobs, options.scheduler, runtime))
+    run.later_records = later_log(sources, run)
     case = judge(run)
     require_one_run(case)
     signs = without_ignored(case.signs, config)

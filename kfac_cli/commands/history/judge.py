@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from kfac_cli.commands.history import rules
+from kfac_cli.commands.history.losses import has_loss
 from kfac_cli.commands.history.rule import HistoryRule, RunCase
 from kfac_cli.commands.history.run import Run
 from kfac_cli.rules.explained import defined_in
@@ -40,6 +41,7 @@ def unmet_needs(run: Run) -> list[Need]:
     axes = [axis for point in run.points for axis in point.axes]
     held = {
         Need.COUNTERS: any(point.counter is not None for point in run.points),
+        Need.LOSS: has_loss(run),
         Need.FACTORS: bool(axes),
         Need.DERIVED: any(axis.derived_same is not None for axis in axes),
     }

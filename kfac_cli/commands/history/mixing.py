@@ -7,6 +7,7 @@ from statistics import median
 from kfac_cli.commands.history.rule import RunCase
 from kfac_cli.commands.history.run import Checkpoint, Run
 from kfac_cli.errors import SourceError
+from kfac_cli.model.records import Records
 
 # Unit vectors that have nothing to do with each other lie sqrt(2) apart.
 UNRELATED = 1.25
@@ -25,7 +26,7 @@ def two_runs(evidence: str) -> SourceError:
 
 def require_one_run(case: RunCase) -> None:
     """Raise SourceError if the checkpoints cannot be those of one run."""
-    signs = case.found_by("blow-up") + case.found_by("non-finite")
+    signs = case.found_by("blow-up") + case.found_by("non-finite") + case.found_by("diverged")
     upheavals = {mark.at for sign in signs for mark in sign.marks}
     if evidence := _evidence(case.run, upheavals):
         raise two_runs(evidence)
@@ -42,11 +43,21 @@ def _evidence(run: Run, upheavals: Collection[int]) -> str | None:
             return f"{both} were written by different optimisers"
         if not new.shares_layers:
             return f"{both} have no layer in common"
+        if _are_of_two_plans(old.records, new.records):
+            lengths = f"{old.records.max_steps} and {new.records.max_steps}"
+            return f"{both} have a max_steps of {lengths}, and neither log continues the other"
         if at not in upheavals and _has_foreign_weights(run.checkpoints, at):
             return f"the weights of {both} are unrelated"
     if not upheavals and _alternate(run.checkpoints[2:]):
         return "each checkpoint is nearer to the one before the last than to the last"
     return None
+
+
+def _are_of_two_plans(old: Records, new: Records) -> bool:
+    """Return whether the Trainer planned two lengths, and not by a resume with more steps."""
+    if old.max_steps is None or new.max_steps is None:
+        return False
+    return old.max_steps != new.max_steps and not new.continues
 
 
 def _has_foreign_weights(checkpoints: Sequence[Checkpoint], at: int) -> bool:

@@ -7,6 +7,7 @@ from kfac_cli.commands.history.judge import RULES, unmet_needs
 from kfac_cli.commands.history.losses import losses_by_checkpoint
 from kfac_cli.commands.history.options import HistoryOptions
 from kfac_cli.commands.history.rule import Mark, Sign
+from kfac_cli.commands.history.rules.diverged import doubts
 from kfac_cli.commands.history.run import Checkpoint, Run
 from kfac_cli.options.config import Config
 from kfac_cli.report.content import Column, Finding, Row, RunVerdict
@@ -56,6 +57,8 @@ def by_mark(signs: Sequence[Sign]) -> defaultdict[Mark, list[Sign]]:
     """Return the signs that show in each layer at each checkpoint, and there in the whole run."""
     marked: defaultdict[Mark, list[Sign]] = defaultdict(list)
     for sign in signs:
+        if sign.only_logged:
+            continue
         marks = [Mark(sign.track, sign.at), *sign.marks]
         for mark in dict.fromkeys(marks + [Mark(None, at) for _, at in marks]):
             marked[mark].append(sign)
@@ -86,7 +89,7 @@ def report(
         LAYER_COLUMNS if options.layers else COLUMNS,
         parameters,
         _layer_rows(run, signs) if options.layers else _rows(run, signs),
-        [*remarks, *_unjudged(run)],
+        [*remarks, *doubts(run), *_unjudged(run)],
         heading=[_headline(verdict)],
         closing=[*gate.pointer, f"{gate.verdict} Checked {layers} in {checkpoints}."],
         findings=findings,
@@ -100,7 +103,8 @@ def report(
 
 def _verdict(run: Run, signs: Sequence[Sign]) -> RunVerdict:
     errors = [sign for sign in signs if sign.severity == "error"]
-    first_bad = run.checkpoints[errors[0].at].step if errors else None
+    shown = [sign for sign in errors if not sign.only_logged]
+    first_bad = run.checkpoints[shown[0].at].step if shown else None
     good = min((sign.after for sign in errors), default=len(run.checkpoints) - 1)
     if good < 0:
         return RunVerdict(first_bad, None, None)
@@ -162,6 +166,8 @@ def _finding(run: Run, sign: Sign, by_layer: bool) -> Finding:
     if by_layer:
         marks = [Mark(sign.track, sign.at), *sign.marks]
         names = [track.layer.name for track, at in marks if track and at == sign.at]
+    if sign.only_logged:
+        names = []
     return Finding(
         rule=sign.rule,
         severity=sign.severity or "error",

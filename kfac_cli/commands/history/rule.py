@@ -31,6 +31,7 @@ class Sign(Hit):
     marks: Sequence[Mark] = ()  # where else it shows
     # Of the signs at one checkpoint, the lowest is the likeliest cause. None is its rule's `order`.
     order: int | None = None
+    only_logged: bool = False  # it came after the last checkpoint, which is not at fault
     rule: str = ""  # the judge fills it in
 
 

@@ -53,6 +53,7 @@ class Run:
 
     def __init__(self) -> None:
         self.checkpoints: list[Checkpoint] = []
+        self.later_records = Records()  # what the run logged after its last checkpoint
         self._tracks: dict[Hashable, Track] = {}
         self._last: Layers = {}
         self._before_last: Layers = {}

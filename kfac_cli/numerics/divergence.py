@@ -1,0 +1,212 @@
+"""Finds where a series of losses is far above its own past, and where that rise began.
+
+A loss is far above the best level `b` of its past when both of these hold:
+
+- Size: `loss - b > max(0.15 b, 0.1, min(progress / 3, max(b, 1)))`, with `progress = start - b`.
+- Noise: `log(loss / b)` is at least six standard deviations of the past's own scatter.
+
+NaN and Inf are above everything. The series must have no negative values.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from kfac_cli.model.arrays import Array
+
+# A run that diverges falls back to guessing by frequency, which undoes about half of its progress.
+# Harder data undoes a few hundredths.
+SHARE_OF_PROGRESS = 1 / 3
+# A start can be arbitrarily bad, so a loss that doubles and gains this much is far in any case.
+# For a cross-entropy it is a factor of e in perplexity.
+ONE_NAT = 1.0
+# A loss wanders by a few hundredths with its data and its rate. A rise must be three times that.
+WANDER = 0.05
+LEAST_SHARE = 3 * WANDER
+# Near zero ratios mean nothing: 0.001 and 0.05 both say that nearly every example is right.
+LEAST_RISE = 0.1
+NEAR_ZERO = 0.01  # added before a logarithm is taken
+# Normal noise passes six deviations once in 1e9 values. An estimate from one difference can be far
+# too small, so it needs 16, which falls with the root of the number of differences.
+DEVIATIONS = 6.0
+DEVIATIONS_FROM_ONE = 16.0
+RECENT = 50  # the values that the noise is estimated from
+# The median of |x[i-1] - 2 x[i] + x[i+1]|, for normal noise of deviation 1.
+MEDIAN_SECOND_DIFFERENCE = 0.6745 * math.sqrt(6)
+# Guessing among a million classes costs 14 nats. A loss over that, which is also ten times its
+# highest so far, needs no estimate of noise.
+WORSE_THAN_GUESSING = 14.0
+GROSS = 10.0
+# The length of a past, and how many neighbours then make a level. One lucky batch is no level.
+LEVEL_WIDTHS = {1: 1, 4: 3, 18: 9}
+# A noisy series is also judged by the medians of 4, 16, ... values, while there are this many.
+COARSENING = 4
+LEAST_BLOCKS = 8
+
+
+class Excursion(NamedTuple):
+    """A stretch in which the loss is far above its past. The integers are places in the series."""
+
+    before: int  # the last value from before the rise began, or -1
+    first: int  # the first that is far above
+    end: int | None  # the first that is back, or None if none is
+    best: float  # the lowest level before it, or Inf if there is none
+    start: float  # the loss at the start of the series
+
+
+def excursions(losses: Sequence[float]) -> list[Excursion]:
+    """Return the excursions of `losses` in order. Only the last can be without an end."""
+    values = np.array(losses, dtype=float)
+    values[~np.isfinite(values)] = math.inf
+    found = list(_scan(values, values))
+    spikes = [spike for spike in found if spike.end is not None]
+    lasting = [rise for rise in found if rise.end is None]
+    lasting += _lasting_under_noise(values)
+    if not lasting:
+        return spikes
+    earliest = min(lasting, key=lambda rise: rise.before)
+    return [*(spike for spike in spikes if spike.first <= earliest.before), earliest]
+
+
+def is_back(losses: Sequence[float], count: int) -> bool:
+    """Return whether `losses` end no higher than the first `count` did, but for their noise."""
+    values = np.array(losses, dtype=float)
+    values[~np.isfinite(values)] = math.inf
+    past, later = values[:count], values[count:]
+    then = float(np.median(past[-_level_width(len(past)) :]))
+    now = float(np.median(later[-_level_width(len(later)) :]))
+    return math.isfinite(later[-1]) and now <= _ceiling(then, past, WANDER)
+
+
+def is_gross(loss: float, past: Sequence[float] | Array) -> bool:
+    """Return whether `loss` is so far above all of `past` that nothing healthy explains it."""
+    return loss > WORSE_THAN_GUESSING and loss > GROSS * float(np.max(past))
+
+
+def least_rise(best: float, start: float) -> float:
+    """Return the size that a rise from `best` must pass, in a series that began at `start`."""
+    given_back = min(SHARE_OF_PROGRESS * (start - best), max(best, ONE_NAT))
+    return max(LEAST_SHARE * best, LEAST_RISE, given_back)
+
+
+def _scan(values: Array, raw: Array) -> Iterator[Excursion]:
+    """Yield the excursions of `values`, which are `raw` or the medians of its blocks."""
+    bests = _best_levels(values)
+    start = _start(raw)
+    place = 0
+    while place < len(values):
+        best = bests[place]
+        if not _is_far(values[place], values[:place], best, start):
+            place += 1
+            continue
+        back = np.flatnonzero(values[place:] < _way_back(best, start))
+        end = place + int(back[0]) if back.size else None
+        yield Excursion(_last_before_rise(values[:place], best), place, end, best, start)
+        if end is None:
+            return
+        place = end
+
+
+def _lasting_under_noise(values: Array) -> Iterator[Excursion]:
+    """Yield each rise without an end that shows in the medians of blocks of `values`."""
+    width = COARSENING
+    while len(values) >= LEAST_BLOCKS * width:
+        left_over = len(values) % width
+        medians = np.median(values[left_over:].reshape(-1, width), axis=1)
+        latest = np.median(values[-width // COARSENING :])
+        for rise in _scan(medians, values):
+            if rise.end is None and latest >= _way_back(rise.best, rise.start):
+                block = left_over + rise.first * width
+                is_high = values[block : block + width] >= medians[rise.first]
+                first = block + int(np.argmax(is_high))
+                before = _last_before_rise(values[:first], rise.best)
+                yield rise._replace(before=before, first=first)
+        width *= COARSENING
+
+
+def _is_far(loss: float, past: Array, best: float, start: float) -> bool:
+    if math.isinf(loss):
+        return True
+    if math.isinf(best) or loss - best <= least_rise(best, start):
+        return False
+    recent = past[-RECENT:]
+    if is_gross(loss, recent):
+        return True
+    differences = max(len(recent) - 2, 1)
+    deviations = max(DEVIATIONS, DEVIATIONS_FROM_ONE / math.sqrt(differences))
+    return math.log((loss + NEAR_ZERO) / (best + NEAR_ZERO)) > deviations * _noise(recent)
+
+
+def _way_back(best: float, start: float) -> float:
+    """Return the loss under which a rise has come back: half of the way to being far above."""
+    if math.isinf(best):
+        return math.inf
+    return best + least_rise(best, start) / 2
+
+
+def _start(values: Array) -> float:
+    """Return the first finite value, or in a long series the highest of the first few."""
+    finite = values[np.isfinite(values)]
+    return float(finite[: 1 + len(finite) // RECENT][:3].max(initial=0.0))
+
+
+def _level_width(length: int) -> int:
+    return max(width for least, width in LEVEL_WIDTHS.items() if length >= least)
+
+
+def _best_levels(values: Array) -> list[float]:
+    """Return for each place the lowest running median of the values before it, or Inf."""
+    bests = np.full(len(values) + 1, math.inf)
+    for least, width in LEVEL_WIDTHS.items():
+        if len(values) >= least:
+            medians = np.median(sliding_window_view(values, width), axis=1)
+            bests[least:] = np.minimum.accumulate(medians)[least - width :]
+    return [float(best) for best in bests]
+
+
+def _noise(values: Array) -> float:
+    """Return the deviation of the logarithm of `values` about their trend, or Inf if unknown.
+
+    Second differences take the trend out, so a slow rise does not come to count as noise.
+    """
+    logarithms = np.log(values[np.isfinite(values)] + NEAR_ZERO)
+    if len(logarithms) < 2:
+        return math.inf
+    if len(logarithms) == 2:
+        return abs(float(logarithms[1] - logarithms[0])) / math.sqrt(2)
+    return float(np.median(np.abs(np.diff(logarithms, 2)))) / MEDIAN_SECOND_DIFFERENCE
+
+
+def _ceiling(level: float, past: Array, share: float) -> float:
+    """Return the most that still counts as `level`: `share` more, or one deviation of `past`."""
+    noise = _noise(past[-RECENT:]) if len(past) > 2 else 0.0
+    scatter = math.expm1(noise) if math.isfinite(noise) else 0.0
+    return level + max(share, scatter) * (level + NEAR_ZERO)
+
+
+def _last_before_rise(past: Array, best: float) -> int:
+    """Return the place of the last value of `past` that is no part of the rise after it, or -1.
+
+    It is the split that leaves the most values at the level `best` before it, and the most above
+    that level after it: the change point of a cumulative sum of signs.
+    """
+    if math.isinf(best):
+        return -1
+    is_above = past > _ceiling(best, past, WANDER / 2)
+    if is_above.all():
+        return len(past) - 1
+    reached = int(np.argmin(is_above))
+    sums = np.cumsum(np.where(is_above[reached:], 1, -1))
+    before = reached + int(np.flatnonzero(sums == sums.min())[-1])
+    # A loss that had settled at a higher level, as on new data, began its rise from there.
+    stretch = past[before + 1 :]
+    third = len(stretch) // 3
+    if third >= 3:
+        settled = float(np.median(stretch[:third]))
+        is_level = np.median(stretch[-third:]) <= _ceiling(settled, past, 0.0)
+        if is_level and settled < best + max(LEAST_SHARE * best, LEAST_RISE):
+            return before + 1 + _last_before_rise(stretch, settled)
+    return before
