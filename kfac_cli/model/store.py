@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -18,6 +18,15 @@ class Address(NamedTuple):
     path: str
     name: str = ""  # of an array or a group inside
     matched: tuple[str, ...] | None = None  # what a glob's wildcards stood for
+
+
+class Bundle(NamedTuple):
+    """Some of a folder's files and subfolders, which are opened as if it held no others."""
+
+    folder: str
+    # What the arrays of each go by, by its path from `folder`. One whose name is empty is opened
+    # as it would be alone, and the others are then only its records.
+    names: Mapping[str, str]
 
 
 class Handles:

@@ -9,7 +9,7 @@ from typing import Any
 
 from kfac_cli.errors import InvalidParameterError, KfacError, NothingFoundError, SourceError
 from kfac_cli.model.snapshot import Snapshot
-from kfac_cli.model.store import Address, Handles
+from kfac_cli.model.store import Address, Bundle, Handles
 from kfac_cli.options.config import Config
 from kfac_cli.options.config_file import load_config
 from kfac_cli.options.declare import FilePath
@@ -47,9 +47,9 @@ class Sources(ExitStack):
         self._handles = self.enter_context(Handles())
         self._labels: Counter[str] = Counter()
 
-    def at(self, address: Address) -> Snapshot:
-        """Open the file or folder at `address`."""
-        store = self.enter_context(open_store(address, self._handles))
+    def at(self, address: Address, bundle: Bundle | None = None) -> Snapshot:
+        """Open the file or folder at `address`, or the `bundle` of files that it stands for."""
+        store = self.enter_context(open_store(address, self._handles, bundle))
         return layouts.snapshot(store, self.reading)
 
     def one(self, source: Source, label: str = "") -> Snapshot:

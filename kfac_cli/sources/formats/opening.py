@@ -3,36 +3,55 @@
 import os
 
 from kfac_cli.errors import SourceError
-from kfac_cli.model.store import Address, Handles, Store
+from kfac_cli.model.store import Address, Bundle, Handles, Store, Stray
 from kfac_cli.model.tree import Node, Origin, Unreadable
 from kfac_cli.sources.formats.address import STDIN
 from kfac_cli.sources.formats.binary.files import reading
 from kfac_cli.sources.formats.detect import Listing, read_file
 from kfac_cli.sources.formats.folders import rank_shards, sharded
-from kfac_cli.sources.formats.folders.listing import read_folder, read_index
+from kfac_cli.sources.formats.folders.listing import (
+    FolderItem,
+    read_bundle,
+    read_folder,
+    read_index,
+)
 from kfac_cli.sources.formats.pipes import seekable_path
 from kfac_cli.text import stem
 
 
-def open_store(address: Address, handles: Handles) -> Store:
+def open_store(address: Address, handles: Handles, bundle: Bundle | None = None) -> Store:
     """Return the tree of the whole file, folder or pipe at `address`, whatever name it gives.
 
-    Raise SourceError, which names the path, if it cannot be listed.
+    With `bundle`, return that of its files. Raise SourceError, which names the path, if it cannot
+    be listed.
     """
     store = Store(address, handles)
     path = seekable_path(address, handles)
     label = "standard input" if address.path == STDIN else address.path
     with reading(label):
+        if bundle and all(bundle.names.values()):
+            named_items, store.strays = read_bundle(bundle, handles)
+            _fill_from_folder(store, bundle.folder, named_items)
+            return store
         if os.path.isdir(path):
-            _fill_from_folder(store, path)
+            named_items, store.strays = read_folder(path, handles)
+            _fill_from_folder(store, path, named_items)
         else:
             _fill_from_file(store, path, label)
+    if bundle:
+        store.strays += _records_of(bundle)
     return store
 
 
-def _fill_from_folder(store: Store, folder: str) -> None:
-    """Put each array file under `folder` into the store's tree, and note the other files."""
-    named_items, store.strays = read_folder(folder, store.handles)
+def _records_of(bundle: Bundle) -> list[Stray]:
+    """Return the files of `bundle` that go with its one file or folder of arrays."""
+    reason = "it is a record of the run, and holds no arrays."
+    named = {path: name for path, name in bundle.names.items() if name}
+    return [Stray(name, os.path.join(bundle.folder, path), reason) for path, name in named.items()]
+
+
+def _fill_from_folder(store: Store, folder: str, named_items: list[tuple[str, FolderItem]]) -> None:
+    """Put the array files of `folder` into the store's tree, each under its name."""
     for name, item in named_items:
         label = os.path.join(folder, item.path).rstrip("/")
         kind = "folder" if item.spread else _extension(label)

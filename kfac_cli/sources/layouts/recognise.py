@@ -16,6 +16,7 @@ from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.store import Store
 from kfac_cli.model.tree import MEMORY, Node
 from kfac_cli.sources.layouts import flattened, plain
+from kfac_cli.sources.layouts.global_step import global_step
 from kfac_cli.sources.layouts.hessians import symmetric_weight_notes
 from kfac_cli.sources.layouts.leftovers import leftovers
 from kfac_cli.sources.layouts.libraries import (
@@ -36,7 +37,6 @@ from kfac_cli.sources.layouts.libraries import (
     timm_kron,
 )
 from kfac_cli.sources.layouts.narrowing import names_only_stored_form, narrowed
-from kfac_cli.sources.layouts.nodes import whole_number
 from kfac_cli.sources.layouts.optimisers.attaching import with_parameters
 from kfac_cli.sources.layouts.optimisers.finding import Optimisers, find_optimisers
 from kfac_cli.sources.layouts.reader import Layout, LayoutReader, Taken
@@ -63,8 +63,6 @@ IN_OBJECTS: list[Layout] = [
 ]
 # Those that are sought among the files of a folder.
 IN_FOLDERS: list[Layout] = [kronfluence, bergson]
-# Where training loops keep their step.
-STEP_KEYS = "global_step", "step", "iteration", "iter_num", "iter"
 
 
 class ReadOptions(NamedTuple):
@@ -220,20 +218,9 @@ def _whole_snapshot(store: Store, dumps: list[_Dump], optimisers: Optimisers) ->
         problems=tuple(sorted(problems, key=lambda problem: natural(problem.name))),
         attributes={node.path: node.attributes for node in store.tree.walk() if node.attributes},
         strays=tuple(store.strays),
-        step=_training_step(store.tree),
+        step=global_step(store.tree),
         records=partial(records_in, store),
     )
-
-
-def _training_step(tree: Node) -> int | None:
-    """Return the step that is saved at the top of the source, or of a file directly in it."""
-    files = [tree, *(node for node in tree if node.file)]
-    for key in STEP_KEYS:
-        for file in files:
-            step = whole_number(file[key])
-            if step is not None:
-                return step
-    return None
 
 
 def _notes(

@@ -170,8 +170,9 @@ def test_an_awkward_folder(kfac):
 
 def test_a_half_written_folder(kfac):
     shutil.copytree(DATA / "runs/soap_stale", "run", ignore=shutil.ignore_patterns("*[5-7]00"))
-    os.unlink("run/checkpoint-400/optimizer.pt")
-    assert kfac("history run").refused("checkpoint-400", "half written")
+    os.unlink("run/checkpoint-400/model.safetensors")
+    os.truncate("run/checkpoint-400/optimizer.pt", 1000)
+    assert kfac("history run").refused("checkpoint-400", "truncated")
     assert kfac("history run --last-good").out == "run/checkpoint-300\n"
 
 

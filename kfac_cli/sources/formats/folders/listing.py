@@ -1,12 +1,12 @@
 """A folder's array files, listed as one source."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
 from kfac_cli.limits import require_count, require_nesting
-from kfac_cli.model.store import Handles, Stray
+from kfac_cli.model.store import Bundle, Handles, Stray
 from kfac_cli.model.tree import Node, Unreadable
 from kfac_cli.sources.formats.binary.files import OtherFormatError, cause
 from kfac_cli.sources.formats.detect import Listing, read_file
@@ -31,6 +31,41 @@ def read_folder(folder: str, handles: Handles) -> tuple[list[tuple[str, FolderIt
     """
     walk = _FolderWalk(folder, handles)
     walk.visit("", ancestors=())
+    return _named(walk)
+
+
+def read_bundle(
+    bundle: Bundle, handles: Handles
+) -> tuple[list[tuple[str, FolderItem]], list[Stray]]:
+    """Return what `read_folder` would if the folder held only `bundle`, under the bundle's names.
+
+    The folder is not listed, since it may hold thousands of other checkpoints.
+    """
+    walk = _FolderWalk(bundle.folder, handles)
+    files_by_folder: defaultdict[str, list[str]] = defaultdict(list)
+    for path in bundle.names:
+        if os.path.isdir(os.path.join(bundle.folder, path)):
+            walk.visit(path, ancestors=())
+        else:
+            files_by_folder[os.path.dirname(path)].append(os.path.basename(path))
+    for path, files in files_by_folder.items():
+        walk.add_files(_Subfolder(path, os.path.realpath(os.path.join(bundle.folder, path))), files)
+    named_items, strays = _named(walk)
+    return [(_in_bundle(bundle, name, item), item) for name, item in named_items], strays
+
+
+def _in_bundle(bundle: Bundle, name: str, item: FolderItem) -> str:
+    """Return what `item`, which goes by `name` in its folder, goes by in `bundle`."""
+    if item.path in bundle.names:
+        return bundle.names[item.path]
+    for path, new_name in bundle.names.items():
+        if name.startswith(f"{path}/"):
+            return new_name + name.removeprefix(path)
+    return name
+
+
+def _named(walk: "_FolderWalk") -> tuple[list[tuple[str, FolderItem]], list[Stray]]:
+    """Return the items of a finished `walk` with their names, and its strays."""
     uses_of_stem = Counter(stem(item.path) for item in walk.items if not item.spread)
     named_items = []
     for item in sorted(walk.items, key=lambda item: natural(item.path)):
@@ -81,15 +116,19 @@ class _FolderWalk:
             self._add_orbax(folder)
             return
 
+        self.add_files(folder, files)
+        for entry in entries:
+            if entry.is_dir() and not entry.name.startswith("."):
+                self.visit(join(path, entry.name), (*ancestors, folder.real_path))
+
+    def add_files(self, folder: _Subfolder, files: list[str]) -> None:
+        """Collect `files`, which lie directly in `folder`. Shards are joined."""
         taken = set(self._add_distributed(folder, files))
         taken.update(self._add_indexed(folder, files))
         taken.update(self._add_rank_shards(folder, [name for name in files if name not in taken]))
         for name in files:
             if name not in taken:
-                self._add_file(join(path, name))
-        for entry in entries:
-            if entry.is_dir() and not entry.name.startswith("."):
-                self.visit(join(path, entry.name), (*ancestors, folder.real_path))
+                self._add_file(join(folder.path, name))
 
     def _add_orbax(self, folder: _Subfolder) -> None:
         """Add `folder`, with all under it, as one Orbax checkpoint."""
