@@ -142,6 +142,15 @@ class Moments:
         entries = (self.first, self.second, *self.squares, self.master)
         return [entry for entry in entries if entry]
 
+    def epsilon_level(self, steps: int | None) -> float:
+        """Return the stored second moment whose root is epsilon, or 0 if that is not known.
+
+        The optimiser divides it by 1 - beta2^steps first, since it starts from zero.
+        """
+        if not (self.epsilon and self.betas and steps):
+            return 0.0
+        return float(self.epsilon**2 * (1 - self.betas[1] ** steps))
+
 
 @dataclass(frozen=True, eq=False)
 class Layer:

@@ -120,12 +120,20 @@ def moment_pair(
             excess = _with_excess(excess, m, v, limit, floor)
         # An odd stride does not fall into step with a width that is a power of two.
         stride = (len(m) // SAMPLED) | 1
-        m, v = m[::stride].astype(np.float64), v[::stride].astype(np.float64)
-        # m decays faster than v, so where it is under a hundredth of v's root nothing came lately.
-        is_active = (m * m > 1e-4 * v) & (v > 0)
-        active += int(is_active.sum())
-        under += int((is_active & (v < level)).sum())
+        counts = count_under(m[::stride], v[::stride], level)
+        under += counts[0]
+        active += counts[1]
     return MomentPair(tallies[0].stats(), tallies[1].stats(), excess, under / max(active, 1))
+
+
+@np.errstate(all="ignore")
+def count_under(m: Array, v: Array, level: float) -> tuple[int, int]:
+    """Return how many entries that had a gradient lately have v under `level`, and of how many."""
+    m = m.astype(np.float64)
+    v = v.astype(np.float64)
+    # m decays faster than v, so where it is under a hundredth of v's root nothing came lately.
+    is_active = (m * m > 1e-4 * v) & (v > 0)
+    return int((is_active & (v < level)).sum()), int(is_active.sum())
 
 
 def _with_excess(earlier: Excess, m: Array, v: Array, limit: float, floor: float) -> Excess:

@@ -84,12 +84,26 @@ class Passage(NamedTuple):
     text: str
 
 
+class Change(NamedTuple):
+    """A recorded setting that differs at `step` from the checkpoint before."""
+
+    step: int
+    setting: str
+    before: float | str | bool
+    after: float | str | bool
+
+    def __str__(self) -> str:
+        before, after = (f"{x:.3g}" if type(x) is float else x for x in (self.before, self.after))
+        return f"{self.setting} from {before} to {after} by step {self.step}"
+
+
 class RunVerdict(NamedTuple):
     """What `history` concludes. Each is None where there is no such checkpoint."""
 
     first_bad: int | None  # the step of the first checkpoint with an error
     last_good: int | None  # the step of the last one from before the fault began
     last_good_source: str | None
+    changes: Sequence[Change] = ()
 
 
 @dataclass(frozen=True, repr=False)

@@ -59,6 +59,7 @@ def document(report: Report) -> dict[str, Any]:
     }
     if report.run is not None:
         content |= report.run._asdict()
+        content["changes"] = [change._asdict() for change in report.run.changes]
     return {key: _strict_json(value) for key, value in content.items()}
 
 

@@ -19,6 +19,9 @@ LAYER_KEYS = "layer", "step", "trace", "weight_norm", "change", "status", "rules
 def write_history(page: Page, report: Report) -> None:
     """Write the findings of a run, then a table of its checkpoints or of their layers."""
     _write_findings(page, report.findings)
+    if report.run and report.run.changes:
+        page.line()
+        page.paragraph(f"Settings changed: {some(map(str, report.run.changes), 4)}.")
     if report.parameters["layers"]:
         by_key = {column.key: column for column in report.columns}
         columns = [by_key[key] for key in LAYER_KEYS]

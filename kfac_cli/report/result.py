@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from kfac_cli.errors import KfacError
-from kfac_cli.report.content import Report
+from kfac_cli.report.content import Report, Row
 from kfac_cli.report.data import document
 from kfac_cli.spelling import as_flags, as_keywords
 
@@ -14,7 +14,7 @@ class Result(Report):
     """A report that can show itself.
 
     `passed`, `rows`, `findings`, `skipped`, `errors` and `to_dict()` are public. So are
-    `first_bad`, `last_good` and `last_good_source`, which only `history` sets.
+    `first_bad`, `last_good`, `last_good_source` and `changes`, which only `history` sets.
     """
 
     def __bool__(self) -> bool:
@@ -35,6 +35,11 @@ class Result(Report):
     def last_good_source(self) -> str | None:
         """The path of that checkpoint."""
         return self.run.last_good_source if self.run else None
+
+    @property
+    def changes(self) -> list[Row]:
+        """`step`, `setting`, `before` and `after` of each setting that was changed in a run."""
+        return [change._asdict() for change in self.run.changes] if self.run else []
 
     def delivered(self) -> Self:
         """Return this result. If a whole source failed, raise that, with this as its `partial`."""

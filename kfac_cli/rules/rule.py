@@ -18,7 +18,7 @@ class Need(Enum):
     # firing as they move apart, or else only as they move together. Then it fires nowhere between
     # two bounds at which it is silent, and `check` need not compute them.
     EIGENVALUES = auto()
-    FACTORS = auto()
+    WEIGHTS = auto()
     DERIVED = auto()  # bases, eigenvalues or roots
     COUNTERS = auto()  # the optimiser's count of steps
     LOSS = auto()  # the run's own, in its checkpoints or in its log

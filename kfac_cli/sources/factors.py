@@ -45,12 +45,16 @@ class Found(NamedTuple):
         return [Message("warning", f"{some(names)}: {why}, as M + L I.")]
 
 
-def find_factors(snapshots: Sequence[Snapshot], selection: Selection, by_layer: bool) -> Found:
+def find_factors(
+    snapshots: Sequence[Snapshot], selection: Selection, by_layer: bool, must_match: bool = True
+) -> Found:
     """Return what is selected, in the order of the sources and then of the names.
 
-    With `by_layer`, a glob that matches a layer's name selects its arrays.
+    With `by_layer`, a glob that matches a layer's name selects its arrays. With `must_match`, one
+    that matches nothing is an error.
     """
-    selection.require_matches(selectable(snapshots, by_layer), snapshots)
+    if must_match:
+        selection.require_matches(selectable(snapshots, by_layer), snapshots)
     found = Found([], [], [], [], {})
     for snapshot in snapshots:
         for problem in filter(selection.covers, _unreadable_factors(snapshot)):

@@ -63,7 +63,7 @@ def measure_state(moments: Moments, weight: Entry | None, steps: int | None) -> 
             second.array,
             limit=allowed_ratio(moments, steps) if moments.bound is Bound.BY_ENTRY else None,
             floor=underflow(moments, second.array),
-            level=_epsilon_level(moments, steps),
+            level=moments.epsilon_level(steps),
         )
         state.stats = {first.name: pair.first, second.name: pair.second}
         state.excess = pair.excess
@@ -82,10 +82,3 @@ def measure_state(moments: Moments, weight: Entry | None, steps: int | None) -> 
             if rest is not None:
                 state.runners_up[entry.name] = rest
     return state
-
-
-def _epsilon_level(moments: Moments, steps: int | None) -> float:
-    """Return the stored second moment whose root, corrected for its start at 0, is epsilon."""
-    if not (moments.epsilon and moments.betas and steps):
-        return 0.0
-    return float(moments.epsilon**2 * (1 - moments.betas[1] ** steps))

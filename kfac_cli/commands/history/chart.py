@@ -12,6 +12,7 @@ def history_chart(case: RunCase, signs: Sequence[Sign]) -> Chart:
     steps = [checkpoint.step for checkpoint in case.run.checkpoints]
     scores = case.growth.scores()
     marked = by_mark(signs)
+    listed = set(case.run.listed)
     lanes = []
     for track in case.run.tracks:
         lane = Lane.empty(track.title, len(steps))
@@ -27,6 +28,6 @@ def history_chart(case: RunCase, signs: Sequence[Sign]) -> Chart:
                     lane.curves.setdefault(curve, [None] * len(steps))[point.at] = value
             for sign in marked.get(Mark(track, point.at), []):
                 lane.mark(point.at, sign.severity or "error", sign.rule)
-        if track.has_row or lane.marks:
+        if track in listed or lane.marks:
             lanes.append(lane)
     return Chart("step", steps, lanes)

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from kfac_cli.commands.history.chart import history_chart
 from kfac_cli.commands.history.gathering import gather
-from kfac_cli.commands.history.judge import judge
+from kfac_cli.commands.history.judge import in_order, judge
 from kfac_cli.commands.history.losses import later_log
 from kfac_cli.commands.history.mixing import require_one_run
 from kfac_cli.commands.history.options import HistoryOptions
+from kfac_cli.commands.history.promise import last_good
 from kfac_cli.commands.history.reading import Request
 from kfac_cli.commands.history.report import report, without_ignored
 from kfac_cli.options.config import Config
@@ -32,12 +33,15 @@ def history(
     names = Sources(names=options.names).reading.names
     selection = Selection(options.select, options.exclude)
     request = Request(selection, config, options.raw, names, os.getcwd())
-    run, remarks = gather(sources, request, Workers(options.jobs, options.scheduler, runtime))
+    workers = Workers(options.jobs, options.scheduler, runtime)
+    run, remarks = gather(sources, request, workers)
     run.later_records = later_log(sources, run)
     case = judge(run)
     require_one_run(case)
     signs = without_ignored(case.signs, config)
-    result = report(run, signs, remarks, options, config)
+    good, faults = last_good(run, signs, request, workers._replace(scheduler=None))
+    signs = in_order([*signs, *faults])
+    result = report(case, signs, good, remarks, options, config)
     if page:
         result = page.save(replace(result, chart=history_chart(case, signs)))
     return result

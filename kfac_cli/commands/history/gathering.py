@@ -107,7 +107,7 @@ class _Gathered:
         if idle := [glob for glob in self.selection.select if glob in self.idle_globs]:
             globs = Selection(idle).as_options
             raise NothingFoundError(f"no array in any checkpoint matched {globs}.")
-        if not any(track.has_row for track in self.run.tracks):
+        if not self.run.tracks:
             source = self.run.checkpoints[0].source
             raise NothingFoundError(f"no layer in {source} matched {self.selection.as_options}.")
 

@@ -32,6 +32,8 @@ VECTOR = Kind(power=2, least=2.0, far=5, first=100)
 FACTOR = Kind(power=4, least=2.0, far=10, first=100)
 # A span from step 0 has no ratio, so it counts as this one.
 WIDEST_STRETCH = 10
+# A weight is young while an interval adds this much to its age.
+YOUNG = 1.6
 # A long interval may hold the growth of this many earlier ones, at most.
 MOST_INTERVALS = 8
 
@@ -144,16 +146,18 @@ def _allowance(kind: Kind, past: _Past, start: int, end: int) -> tuple[float, fl
     stretch = min(WIDEST_STRETCH, (end - past.origin) / max(start - past.origin, 1e-9))
     most = past.most(end - start)
     usual = max(kind.least, stretch**kind.power, most or 1)
-    limit = usual * (kind.far if past.has_grown else kind.first)
+    # A run that keeps only its last few checkpoints has no past either, but it is not young.
+    is_young = stretch >= YOUNG or kind is not MATRIX
+    limit = usual * (kind.first if is_young and not past.has_grown else kind.far)
     if most is not None and kind is MATRIX:
         limit = min(limit, max(2, usual**6))  # weights that had settled need not go so far
     return usual, limit
 
 
-def _traces(point: Point) -> list[float]:
-    """Return the summed traces of its factors of inputs, and of those of gradients."""
-    kinds = dict.fromkeys(axis.of_gradients for axis in point.axes)
-    return [sum(axis.trace for axis in point.axes if axis.of_gradients is kind) for kind in kinds]
+def _trace(point: Point, of_gradients: bool) -> float | None:
+    """Return the summed traces of its factors of gradients, or else of inputs, if it has some."""
+    traces = [axis.trace for axis in point.axes if axis.of_gradients is of_gradients]
+    return sum(traces) if traces else None
 
 
 class Growth:
@@ -168,7 +172,8 @@ class Growth:
             for rise in _rises(track, norms, MATRIX if track.is_matrix else VECTOR, restarts):
                 self.weights[rise.new.at].append(rise)
             # Of a parameter in many pieces, one may wake while the whole does nothing odd.
-            for traces in zip(*map(_traces, track.points), strict=True):
+            for of_gradients in (False, True):
+                traces = [_trace(point, of_gradients) for point in track.points]
                 for rise in _rises(track, traces, FACTOR, restarts):
                     self.factors[rise.new.at].append(rise)
 
@@ -191,12 +196,16 @@ class Growth:
     def _is_out_of_line(self, at: int, track: Track | None) -> bool:
         """Return whether the weight of `track`, or its learning rate, rose unusually."""
         unusual = [rise for rise in self.weights[at] if rise.track.is_matrix and rise.unusual]
-        # Beside a fault in one layer, a smaller rise of its own rate is telling.
-        suspects = unusual + self.driven(at, margin=1.05 if track else 1.5)
+        # Beside a fault in one layer, a smaller rise of its own rate is telling. A rate that rose
+        # for all may have done so on the very step of the save, which leaves the weights sound.
+        suspects = unusual + self.driven(at, margin=1.05 if track else 1.5, alone=True)
         return any(track is None or rise.track is track for rise in suspects)
 
-    def driven(self, at: int, margin: float = 1.5) -> list[Rise]:
-        """Return the rises of the layers whose learning rate rose `margin` times too much."""
+    def driven(self, at: int, margin: float = 1.5, alone: bool = False) -> list[Rise]:
+        """Return the rises of the layers whose learning rate rose `margin` times too much.
+
+        With `alone`, a rise counts only as far as it is beyond that of the other layers.
+        """
         rises = self.weights[at] or self.factors[at]
         rises = [rise for rise in rises if rise.old.layer.settings.get("lr")]
         gains = [x.new.layer.settings.get("lr", 0) / x.old.layer.settings["lr"] for x in rises]
@@ -204,7 +213,7 @@ class Growth:
         driven = []
         for rise, gain in zip(rises, gains, strict=True):
             # A warm-up raises all of them, and no faster than the step.
-            warm_up = min(common, rise.new.step / max(rise.old.step, 1e-9))
+            warm_up = common if alone else min(common, rise.new.step / max(rise.old.step, 1e-9))
             if gain > margin * max(1, warm_up):
                 driven.append(rise)
         return driven

@@ -26,8 +26,12 @@ def two_runs(evidence: str) -> SourceError:
 
 def require_one_run(case: RunCase) -> None:
     """Raise SourceError if the checkpoints cannot be those of one run."""
-    signs = case.found_by("blow-up") + case.found_by("non-finite") + case.found_by("diverged")
-    upheavals = {mark.at for sign in signs for mark in sign.marks}
+    rules = "blow-up", "collapse", "diverged", "non-finite"
+    signs = [sign for sign in case.signs if sign.rule in rules]
+    upheavals = {at for sign in signs for at in (sign.at, *(mark.at for mark in sign.marks))}
+    # A rate that was raised, or weights that have blown up, go on making great changes.
+    places = range(len(case.run.checkpoints))
+    upheavals.update(at for at in places if case.raised("lr", at) or case.is_ruined(at))
     if evidence := _evidence(case.run, upheavals):
         raise two_runs(evidence)
 
@@ -39,7 +43,8 @@ def _evidence(run: Run, upheavals: Collection[int]) -> str | None:
     """
     for at, (old, new) in enumerate(pairwise(run.checkpoints), 1):
         both = f"{old.source} and {new.source}"
-        if old.libraries != new.libraries:
+        # A checkpoint from before the first step, or of the model alone, has no optimiser's state.
+        if old.libraries and new.libraries and old.libraries != new.libraries:
             return f"{both} were written by different optimisers"
         if not new.shares_layers:
             return f"{both} have no layer in common"

@@ -8,15 +8,26 @@ from typing import NamedTuple
 
 from kfac_cli import globs
 from kfac_cli.commands.history.checkpoints import Candidate
-from kfac_cli.commands.history.stats import AxisStats, BadArray, CheckpointStats, LayerStats
+from kfac_cli.commands.history.logits import largest_spread
+from kfac_cli.commands.history.stats import (
+    AxisStats,
+    BadArray,
+    CheckpointStats,
+    LayerStats,
+    StateStats,
+)
 from kfac_cli.errors import NothingFoundError, SourceError
 from kfac_cli.measuring.meant import unmeant_values
-from kfac_cli.model.layer import Axis, Entry, Layer, Role
+from kfac_cli.model.arrays import triangle_width
+from kfac_cli.model.layer import Axis, Entry, Layer
 from kfac_cli.model.snapshot import Snapshot
+from kfac_cli.model.views import Member, Triangle
 from kfac_cli.numerics.fingerprint import Fingerprint, fingerprint
+from kfac_cli.numerics.moments import count_under
 from kfac_cli.numerics.precision import EPS, coarsest, float_type
 from kfac_cli.options.config import Config
-from kfac_cli.report.remarks import Message, Remark
+from kfac_cli.report.remarks import Message, Recognised, Remark
+from kfac_cli.sources.layouts.attention import attention_layers
 from kfac_cli.sources.opening import Sources, described
 from kfac_cli.sources.selection import Selection, names_of, selectable
 from kfac_cli.sources.skipped import left_out
@@ -56,13 +67,8 @@ class _Reader:
         self.config = request.config
         self.fingerprints: dict[Entry, Fingerprint] = {}
         self.titles: dict[Entry, str | None] = {}  # of the layer that each array belongs to
-        owned = {layer.weight for layer in snapshot.layers}
-        # The model's weights that no curvature is known for, by their names in the model.
-        self.spare = {
-            name: weight
-            for name, weight in snapshot.weights.items()
-            if weight.role is Role.WEIGHT and weight not in owned
-        }
+        self.weight_names = {entry: name for name, entry in snapshot.weights.items()}
+        self.attention = {layer.query: layer for layer in attention_layers(snapshot.weights)}
 
     def read(self) -> Outcome:
         """Return the outcome, or raise SourceError if a selected array cannot be read."""
@@ -70,42 +76,44 @@ class _Reader:
         for problem in snapshot.problems:
             if problem.floats and self.selection.covers(problem):
                 raise SourceError(problem.message)
-        layers = _with_curvature(snapshot)
+        layers = followed_layers(snapshot)
         if not layers:
-            raise NothingFoundError(f"{snapshot.source}: it holds no factors.")
+            raise NothingFoundError(
+                f"{snapshot.source}: it holds no weights, factors or optimiser's state."
+            )
         parameters: defaultdict[str, list[Layer]] = defaultdict(list)
         unselected: set[Entry | None] = set()
         for layer in layers:
-            chosen = self._selected_part(layer)
-            if chosen.entries:
+            if chosen := self._selected_part(layer):
                 parameters[layer.owner or layer.name].append(chosen)
             else:
                 unselected.update([*layer.entries, layer.weight])
         stats = [self._layer_stats(owner, pieces) for owner, pieces in parameters.items()]
-        stats += self._spare_stats()
         searched = self._search_the_rest(unselected)
         libraries = tuple(sorted({library.name for library in snapshot.libraries}))
         checkpoint = CheckpointStats(stats, self._bad_arrays(), libraries, snapshot.records())
-        return Outcome(checkpoint, self._remarks(searched), self._idle_globs())
+        return Outcome(checkpoint, self._remarks(searched), self._idle_globs(layers))
 
-    def _selected_part(self, layer: Layer) -> Layer:
-        """Return `layer` without the arrays that are not selected."""
+    def _selected_part(self, layer: Layer) -> Layer | None:
+        """Return `layer` without the arrays that are not selected, or None if none is left."""
 
         def kept(entry: Entry) -> Entry | None:
             return entry if self.selection.globs.cover(_names_in(layer, entry)) else None
 
         chosen = layer.mapped(kept)
+        own = layer.entries or [*_moments_of(layer), *filter(None, [layer.weight])]
+        if not any(map(kept, own)):
+            return None
         # A layer that is selected brings its weight, unless that is excluded by name.
         excluding = globs.Globs(exclude=self.selection.exclude)
         if layer.weight and not excluding.cover(names_of(layer.weight)):
             return replace(chosen, weight=None)
         return chosen
 
-    def _fingerprint(
-        self, entry: Entry, title: str | None, sketched: bool = False, factor: bool = False
-    ) -> Fingerprint:
+    def _fingerprint(self, entry: Entry, title: str | None, **wanted: bool) -> Fingerprint:
+        """Return the fingerprint of `entry`, with what is `wanted` if it has not been read yet."""
         if entry not in self.fingerprints:
-            self.fingerprints[entry] = fingerprint(entry.array, sketched, factor)
+            self.fingerprints[entry] = fingerprint(entry.array, **wanted)
             self.titles[entry] = title
         return self.fingerprints[entry]
 
@@ -115,22 +123,77 @@ class _Reader:
         is_cut = len(pieces) > 1
         layer = replace(first.without_arrays(), name=owner if is_cut else first.name)
         title = layer.model_name or layer.name
-        arrays = [entry.name for piece in pieces for entry in piece.entries]
-        weight = None
-        is_matrix = is_cut or len(first.axes) > 1
-        if first.weight:
-            weight = self._fingerprint(first.weight, title, sketched=True)
-            is_matrix = first.weight.array.ndim > 1
-            arrays.append(first.weight.name)
+        moments = _moments_of(first)
+        state = self._state_stats(pieces, title)
         axes = [
             [self._axis_stats(x, x.covariance, title) for x in piece.axes if x.covariance]
             for piece in pieces
         ]
+        bare = [x for piece in pieces for x in piece.axes if x.derived and not x.covariance]
+        bare_prints = [self._bare_fingerprint(axis, title) for axis in bare]
         for piece in pieces:
             for entry in piece.derived:
                 self._fingerprint(entry, title)
-        has_row = any(x.covariance or x.derived for piece in pieces for x in piece.axes)
-        return LayerStats(layer, axes, weight, is_matrix, has_row, arrays)
+        stats = LayerStats(
+            layer,
+            axes,
+            is_matrix=is_cut or len(first.axes) > 1 or any(x.array.ndim > 1 for x in moments),
+            has_curvature=any(x.covariance or x.derived for piece in pieces for x in piece.axes),
+            arrays=[entry.name for piece in pieces for entry in piece.entries],
+            state=state,
+            bare_identity=bool(bare) and all(map(_is_identity, bare_prints)),
+            bare_digests=[found.digest for found in bare_prints],
+        )
+        return self._with_weight(stats, first.weight, title) if first.weight else stats
+
+    def _bare_fingerprint(self, axis: Axis, title: str) -> Fingerprint:
+        """Return the fingerprint, with its diagonal, of a derived array that has no factor."""
+        entry = axis.derived[0]
+        array = entry.array
+        if axis.packing != "square" and array.ndim == 2 and array.shape[0] == 1:
+            array = Member(array, 0)
+        if axis.packing == "rows" and array.ndim == 1 and (width := triangle_width(array.size)):
+            array = Triangle(array, width)
+        self.fingerprints[entry] = fingerprint(array, factor=True)
+        self.titles[entry] = title
+        return self.fingerprints[entry]
+
+    def _with_weight(self, stats: LayerStats, weight: Entry, title: str) -> LayerStats:
+        attention = self.attention.get(weight)
+        return stats._replace(
+            weight=self._fingerprint(weight, title, sketched=True, sampled=True),
+            weight_name=self.weight_names.get(weight, weight.name),
+            is_matrix=sum(length > 1 for length in weight.array.shape) > 1,
+            arrays=[*stats.arrays, weight.name],
+            logit_spread=largest_spread(attention) if attention else None,
+        )
+
+    def _state_stats(self, pieces: Sequence[Layer], title: str) -> StateStats | None:
+        """Return what is kept of the moments of a parameter's `pieces`, or None if it has none."""
+        norms = []
+        under = 0
+        active = 0
+        for piece in pieces:
+            moments = piece.moments
+            if moments is None or not moments.first or not self.selection.covers(moments.first):
+                continue
+            level = moments.epsilon_level(piece.schedule.step)
+            second = moments.second if level else None
+            first = self._fingerprint(moments.first, title, sampled=bool(second), digested=False)
+            norms.append(first.frobenius)
+            if (
+                second
+                and second.array.size == moments.first.array.size
+                and self.selection.covers(second)
+            ):
+                sample = self._fingerprint(second, title, sampled=True, digested=False).sample
+                if first.sample is not None and sample is not None:
+                    counts = count_under(first.sample, sample, level)
+                    under += counts[0]
+                    active += counts[1]
+        if not any(piece.moments for piece in pieces):
+            return None
+        return StateStats(math.hypot(*norms) if norms else None, under / active if active else None)
 
     def _axis_stats(self, axis: Axis, covariance: Entry, title: str) -> AxisStats:
         factor = self._fingerprint(covariance, title, sketched=True, factor=True)
@@ -146,16 +209,6 @@ class _Reader:
         untouched = derived is not None and _is_zero_or_identity(derived, width)
         return AxisStats(factor, width, EPS[precision], axis.side != "A", derived, untouched)
 
-    def _spare_stats(self) -> list[LayerStats]:
-        """Return the fingerprints of the selected weights that have no curvature."""
-        stats = []
-        for name, entry in self.spare.items():
-            if entry not in self.fingerprints and self.selection.covers(entry, name):
-                weight = self._fingerprint(entry, name, sketched=True)
-                layer = Layer(entry.name, (), model_name=name)
-                stats.append(LayerStats(layer, (), weight, entry.array.ndim > 1, has_row=False))
-        return stats
-
     def _search_the_rest(self, unselected: set[Entry | None]) -> set[Entry]:
         """Search every other selected array for NaN and Inf, and return those arrays."""
         rest = set()
@@ -164,7 +217,7 @@ class _Reader:
                 continue
             if self.selection.covers(entry):
                 rest.add(entry)
-                found = self._fingerprint(entry, entry.model_name)
+                found = self._fingerprint(entry, entry.model_name, digested=False)
                 if found.bad.total:
                     bad = unmeant_values(entry.array, entry.role)
                     self.fingerprints[entry] = replace(found, bad=bad)
@@ -181,32 +234,68 @@ class _Reader:
         """Return the checkpoint's layouts, and what in it was skipped or only `searched`."""
         snapshot = self.snapshot
         judged = {*snapshot.arrays, *snapshot.auxiliary} - searched
-        why = "it is no part of the curvature, so it was only searched for NaN and Inf."
+        # Those of the last good checkpoint are held to the laws of `check`.
+        for layer in snapshot.parameters:
+            if layer.moments:
+                judged.update(layer.moments.judged, filter(None, [layer.moments.counter]))
+        why = "it was only searched for NaN and Inf."
         remarks = [*described([snapshot]), *left_out([snapshot], self.selection, judged, why)]
+        for layer in snapshot.parameters:
+            if layer.library and not layer.entries:
+                remarks.append(Recognised(snapshot.source, *layer.library[:2]))
         return [remark for remark in remarks if not isinstance(remark, Message)]
 
-    def _idle_globs(self) -> set[str]:
+    def _idle_globs(self, layers: Sequence[Layer]) -> set[str]:
         given = [*self.selection.select, *self.config.override_globs]
         if not given:
             return set()
         held = list(selectable([self.snapshot], by_layer=True))
-        held += [_names_in(layer, x) for layer in self.snapshot.layers for x in layer.entries]
-        held += [names_of(entry, name) for name, entry in self.spare.items()]
+        for layer in layers:
+            entries = [*layer.entries, *_moments_of(layer), *filter(None, [layer.weight])]
+            held += [_names_in(layer, entry) for entry in entries]
         return set(globs.unmatched(given, held))
 
 
-def _with_curvature(snapshot: Snapshot) -> list[Layer]:
-    """Return its layers. Those that only a shape vouches for count where there is nothing else."""
-    layers = [layer for layer in snapshot.layers if layer.entries and not layer.is_weight]
-    return [layer for layer in layers if not layer.presumed] or layers
+def followed_layers(snapshot: Snapshot) -> list[Layer]:
+    """Return what `history` follows in a checkpoint. Each weight is in one of these at most.
+
+    First come the layers with curvature, then the optimisers' other parameters, and then the
+    weights that belong to neither. A matrix that only its shape made a factor counts only where
+    there is nothing else.
+    """
+    curved = [layer for layer in snapshot.layers if layer.entries and not layer.is_weight]
+    layers = [layer for layer in curved if not layer.presumed]
+    if not layers and not snapshot.parameters:
+        layers = curved
+    owners = {layer.owner for layer in layers}
+    weights = {layer.weight for layer in layers if layer.weight}
+    for parameter in snapshot.parameters:
+        is_followed = parameter.owner in owners or parameter.weight in weights
+        if not is_followed and (parameter.moments or parameter.weight):
+            layers.append(parameter)
+    taken = {entry for layer in layers for entry in (layer.weight, *layer.entries)}
+    for name, weight in snapshot.weights.items():
+        if weight not in taken and weight.array.size:
+            layers.append(Layer(weight.name, (), model_name=name, weight=weight))
+    return layers
+
+
+def _moments_of(layer: Layer) -> list[Entry]:
+    return [*layer.moments.judged, *layer.moments.rest] if layer.moments else []
 
 
 def _names_in(layer: Layer, entry: Entry) -> globs.Names:
     """Return an array's names as in `check`. Its owners include the name that its row has here."""
     names = names_of(entry, layer.name) if layer.is_layer else names_of(entry)
-    return names._replace(owners=[*names.owners, layer.name, layer.owner])
+    return names._replace(owners=[*names.owners, layer.name, layer.owner, layer.model_name])
 
 
 def _is_zero_or_identity(matrix: Fingerprint, width: int) -> bool:
     """Return whether it is c I. Only then is its trace sqrt(width) times its norm."""
     return not matrix.frobenius or matrix.trace >= 0.99999 * math.sqrt(width) * matrix.frobenius
+
+
+def _is_identity(derived: Fingerprint) -> bool:
+    """Return whether a matrix, or one that is stored as its diagonal, is a multiple of I."""
+    width = 0 if derived.diagonal is None else len(derived.diagonal)
+    return bool(width and derived.frobenius) and _is_zero_or_identity(derived, width)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from kfac_cli.commands.history.judge import RULES, unmet_needs
 from kfac_cli.commands.history.losses import losses_by_checkpoint
 from kfac_cli.commands.history.options import HistoryOptions
-from kfac_cli.commands.history.rule import Mark, Sign
+from kfac_cli.commands.history.rule import Mark, RunCase, Sign
 from kfac_cli.commands.history.rules.diverged import doubts
 from kfac_cli.commands.history.run import Checkpoint, Run
 from kfac_cli.options.config import Config
@@ -15,6 +15,7 @@ from kfac_cli.report.remarks import Message, Remark, troubled
 from kfac_cli.report.result import Result
 from kfac_cli.rules.gate import Gate
 from kfac_cli.rules.rule import Need
+from kfac_cli.sources.selection import Selection
 from kfac_cli.text import count
 
 COLUMNS = (
@@ -33,9 +34,11 @@ LAYER_COLUMNS = (
     Column("weight_norm", "weight norm"),
     Column("change", "change"),
 )
+# Up to this many checkpoints give one interval to hold another against, at most.
+FEW = 3
 LACKING = {
     Need.COUNTERS: "no step counter is saved",
-    Need.FACTORS: "there are no factors",
+    Need.WEIGHTS: "no weights are saved",
     Need.DERIVED: "no bases or roots are saved",
     Need.LOSS: "no loss is saved",
 }
@@ -66,17 +69,19 @@ def by_mark(signs: Sequence[Sign]) -> defaultdict[Mark, list[Sign]]:
 
 
 def report(
-    run: Run,
+    case: RunCase,
     signs: Sequence[Sign],
+    good: int | None,
     remarks: Sequence[Remark],
     options: HistoryOptions,
     config: Config,
 ) -> Result:
-    """Return the result of `history`."""
-    verdict = _verdict(run, signs)
+    """Return the result of `history`. `good` is the place of the last good checkpoint."""
+    run = case.run
+    verdict = _verdict(case, signs, good)
     findings = [_finding(run, sign, options.layers) for sign in signs]
     gate = Gate(findings, bool(options.strict), incomplete=troubled(remarks))
-    layers = count(sum(track.has_row for track in run.tracks), "layer")
+    layers = count(len(run.listed), "layer")
     checkpoints = count(len(run.checkpoints), "checkpoint")
     parameters = {
         "layers": options.layers,
@@ -90,7 +95,7 @@ def report(
         parameters,
         _layer_rows(run, signs) if options.layers else _rows(run, signs),
         [*remarks, *doubts(run), *_unjudged(run)],
-        heading=[_headline(verdict)],
+        heading=[_headline(verdict), *_caveats(run, options, config)],
         closing=[*gate.pointer, f"{gate.verdict} Checked {layers} in {checkpoints}."],
         findings=findings,
         verdicts=True,
@@ -101,14 +106,33 @@ def report(
     )
 
 
-def _verdict(run: Run, signs: Sequence[Sign]) -> RunVerdict:
+def _verdict(case: RunCase, signs: Sequence[Sign], good: int | None) -> RunVerdict:
+    checkpoints = case.run.checkpoints
     errors = [sign for sign in signs if sign.severity == "error"]
     shown = [sign for sign in errors if not sign.only_logged]
-    first_bad = run.checkpoints[shown[0].at].step if shown else None
-    good = min((sign.after for sign in errors), default=len(run.checkpoints) - 1)
-    if good < 0:
-        return RunVerdict(first_bad, None, None)
-    return RunVerdict(first_bad, run.checkpoints[good].step, run.checkpoints[good].source)
+    first_bad = checkpoints[shown[0].at].step if shown else None
+    if good is None:
+        return RunVerdict(first_bad, None, None, case.changes)
+    return RunVerdict(first_bad, checkpoints[good].step, checkpoints[good].source, case.changes)
+
+
+def _caveats(run: Run, options: HistoryOptions, config: Config) -> Iterator[str]:
+    """Yield what limits the verdict: too little past, no model, and what the user left out."""
+    if len(run.checkpoints) == 1:
+        yield "With one checkpoint there is no past to judge by, so little was tested."
+    elif len(run.checkpoints) <= FEW:
+        yield (
+            f"With {len(run.checkpoints)} checkpoints there is little past to judge by, so a slow "
+            "or an earlier fault may not show."
+        )
+    if not any(point.weight for point in run.points):
+        yield "There is no model in the checkpoints, so a fault shows later and less surely."
+    ignored = [*config.settings().ignore]
+    ignored += [name for override in config.overrides for name in override.settings.ignore]
+    if ignored:
+        yield f"These rules were switched off: {', '.join(dict.fromkeys(ignored))}."
+    if globs := Selection(options.select, options.exclude).as_options:
+        yield f"Only part of each checkpoint was judged, by {globs}."
 
 
 def _headline(verdict: RunVerdict) -> str:
@@ -116,7 +140,7 @@ def _headline(verdict: RunVerdict) -> str:
     if verdict.first_bad is not None:
         opening = f"First bad checkpoint: step {verdict.first_bad}."
     if verdict.last_good is None:
-        return f"{opening} Last good: none; the fault is older than the first checkpoint"
+        return f"{opening} Last good: none; no checkpoint is whole and from before the fault"
     return f"{opening} Last good: step {verdict.last_good} ({verdict.last_good_source})"
 
 
@@ -143,7 +167,7 @@ def _rows(run: Run, signs: Sequence[Sign]) -> list[Row]:
 
 def _layer_rows(run: Run, signs: Sequence[Sign]) -> list[Row]:
     marked = by_mark(signs)
-    points = [(point, track) for track in run.tracks if track.has_row for point in track.points]
+    points = [(point, track) for track in run.listed for point in track.points]
     losses = losses_by_checkpoint(run)
     rows = []
     for point, track in sorted(points, key=lambda pair: pair[0].at):
@@ -186,16 +210,10 @@ def _unjudged(run: Run) -> Iterator[Message]:
     if len(run.checkpoints) == 1:
         yield Message(
             "warning",
-            "with one checkpoint, only NaN and Inf can be judged: the other rules need a "
+            "with one checkpoint, only what it shows by itself can be judged: most rules need a "
             "past. `kfac check` judges a checkpoint by itself.",
         )
         return
-    if all(point.weight_norm is None for point in run.points):
-        yield Message(
-            "note",
-            "there is no model in the checkpoints, so a blow-up shows later, and its layer "
-            "is less sure.",
-        )
     rules = list(RULES)
     for need in unmet_needs(run):
         names = [rule.name for rule in rules if need in rule.needs]
@@ -205,8 +223,3 @@ def _unjudged(run: Run) -> Iterator[Message]:
         elif names:
             listed = f"{', '.join(names[:-1])} and {names[-1]}"
             yield Message("note", f"{LACKING[need]}, so {listed} were not judged.")
-    if len(run.checkpoints) == 2:
-        yield Message(
-            "note",
-            "with two checkpoints there is little past to judge by, so only a gross fault shows.",
-        )

@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from kfac_cli.commands.history.changes import changes_in
 from kfac_cli.commands.history.growth import Growth
+from kfac_cli.commands.history.movement import Movement, movements
 from kfac_cli.commands.history.run import Run
 from kfac_cli.commands.history.tracks import Interval, Track
+from kfac_cli.report.content import Change
 from kfac_cli.rules.rule import Hit, Rule
 
 
@@ -56,6 +59,30 @@ class RunCase:
         """Each layer's pairs of neighbouring points, but for those across a restart."""
         restarts = self.restarts
         return {track: list(track.intervals(restarts)) for track in self.run.tracks}
+
+    @cached_property
+    def movements(self) -> dict[int, Movement]:
+        """How the weight matrices moved as a whole, by the place at which each interval ends."""
+        return movements(self.run)
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        """The settings that changed other than by their schedules."""
+        return changes_in(self.run)
+
+    def raised(self, setting: str, at: int) -> bool:
+        """Return whether `setting` was raised by hand just before the checkpoint `at`."""
+        step = self.run.checkpoints[at].step
+        changes = (x for x in self.changes if x.step == step and x.setting == setting)
+        return any(float(change.after) > float(change.before) for change in changes)
+
+    def is_ruined(self, at: int) -> bool:
+        """Return whether an earlier rule has an error for the run's weights by the checkpoint `at`.
+
+        What follows such a fault is no news, and would only bury its cause.
+        """
+        ruining = "diverged", "blow-up", "collapse", "non-finite"
+        return any(x.severity == "error" and x.rule in ruining and x.at <= at for x in self.signs)
 
     @cached_property
     def growth(self) -> Growth:

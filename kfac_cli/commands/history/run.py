@@ -25,6 +25,7 @@ class Checkpoint:
     # The median change of its layers since the checkpoint before, and since the one before that.
     distance: float | None = None
     second_distance: float | None = None
+    factor_distance: float | None = None  # likewise, of its factors even where it has weights
     shares_layers: bool = True  # with the checkpoint before
 
     @property
@@ -64,20 +65,30 @@ class Run:
         return list(self._tracks.values())
 
     @property
+    def listed(self) -> list[Track]:
+        """The tracks that get rows. Beside curvature, biases and untrained weights get none."""
+        if not any(track.has_curvature for track in self.tracks):
+            return self.tracks
+        return [x for x in self.tracks if x.has_curvature or (x.is_matrix and x.has_state)]
+
+    @property
     def points(self) -> Iterator[Point]:
         """Every layer at every checkpoint."""
         return (point for track in self._tracks.values() for point in track.points)
 
     def repeats(self, stats: CheckpointStats) -> bool:
         """Return whether `stats` are those of a copy of the last checkpoint."""
-        return _digests(stats.layers) == _digests(self._last.values())
+        new = _digests(_by_identity(stats.layers))
+        last = _digests(self._last)
+        # A copy may hold the model alone, so only what both have counts.
+        shared = new.keys() & last.keys()
+        return bool(shared) and all(new[key] == last[key] for key in shared)
 
     def add(self, candidate: Candidate, stats: CheckpointStats) -> None:
         """Append a checkpoint, and a point to the track of each of its layers."""
         layers = _by_identity(stats.layers)
         for key, new in layers.items():
-            if key not in self._tracks:
-                self._tracks[key] = Track(new.layer, new.is_matrix, new.has_row, new.arrays)
+            self._describe(key, new)
             point = point_of(len(self.checkpoints), candidate.step, new, self._last.get(key))
             self._tracks[key].points.append(point)
         records = stats.records
@@ -89,10 +100,21 @@ class Run:
             checkpoint.by_weights = by_weights
             checkpoint.distance = _distance(layers, self._last, by_weights)
             checkpoint.second_distance = _distance(layers, self._before_last, by_weights)
+            checkpoint.factor_distance = _distance(layers, self._last, by_weights=False)
             checkpoint.shares_layers = not layers.keys().isdisjoint(self._last)
         self.checkpoints.append(checkpoint)
         self._before_last = self._last
         self._last = layers
+
+    def _describe(self, key: Hashable, stats: LayerStats) -> None:
+        """Start the track for `key`, or complete one that began before there was any state."""
+        has_state = stats.state is not None or stats.has_curvature
+        track = self._tracks.get(key)
+        if track is None or (has_state and not track.has_state):
+            points = track.points if track else []
+            self._tracks[key] = Track(
+                stats.layer, stats.is_matrix, stats.has_curvature, has_state, stats.arrays, points
+            )
 
 
 def _by_identity(layers: Iterable[LayerStats]) -> Layers:
@@ -101,20 +123,23 @@ def _by_identity(layers: Iterable[LayerStats]) -> Layers:
     for stats in layers:
         # Positions shift when parameters come and go, so the model's name counts first.
         widths = tuple(axis.width for axis in stats.axes)
-        key: Hashable = (stats.layer.model_name or stats.layer.name, widths)
+        key: Hashable = stats.weight_name or (stats.layer.model_name or stats.layer.name, widths)
         if key in keyed:
             key = (key, stats.layer.name)
         keyed[key] = stats
     return keyed
 
 
-def _digests(layers: Iterable[LayerStats]) -> list[int]:
-    """Return the digest of every weight and factor."""
-    digests = []
-    for stats in layers:
+def _digests(layers: Layers) -> dict[Hashable, int]:
+    """Return the digest of every weight and factor, by its layer and its place there."""
+    digests: dict[Hashable, int] = {}
+    for key, stats in layers.items():
         if stats.weight:
-            digests.append(stats.weight.digest)
-        digests += [axis.factor.digest for axis in stats.axes]
+            digests[key, "weight"] = stats.weight.digest
+        for index, axis in enumerate(stats.axes):
+            digests[key, index] = axis.factor.digest
+        if stats.state and stats.state.first_norm is not None:
+            digests[key, "moment"] = hash(repr(stats.state.first_norm))
     return digests
 
 
@@ -123,10 +148,10 @@ def _distance(new: Layers, old: Layers, by_weights: bool) -> float | None:
     changes: list[float | None] = []
     for key in new.keys() & old.keys():
         now, then = new[key], old[key]
-        if not by_weights:
+        if not by_weights and len(now.axes) == len(then.axes):
             pairs = zip(now.axes, then.axes, strict=True)
             changes += [change(axis.factor, earlier.factor) for axis, earlier in pairs]
-        elif now.weight and then.weight and now.is_matrix:
+        elif by_weights and now.weight and then.weight and now.is_matrix:
             changes.append(change(now.weight, then.weight))
     moved = [size for size in changes if size]
     return median_high(moved) if moved else None

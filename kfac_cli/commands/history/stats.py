@@ -20,15 +20,28 @@ class AxisStats(NamedTuple):
     untouched: bool = False  # the derived array may still be as the optimiser set it up
 
 
+class StateStats(NamedTuple):
+    """What is kept of a parameter's moments."""
+
+    first_norm: float | None = None
+    share_under_epsilon: float | None = None  # of the second moment's roots
+
+
 class LayerStats(NamedTuple):
-    """A layer's fingerprints. A weight that no curvature is known for has them too."""
+    """The fingerprints of a layer, a parameter, or a weight of which nothing more is known."""
 
     layer: Layer  # without its arrays
     pieces: Sequence[Sequence[AxisStats]] = ()  # the blocks that an optimiser has cut it into
     weight: Fingerprint | None = None
+    weight_name: str | None = None  # in the model
     is_matrix: bool = True  # and not a bias or the like
-    has_row: bool = True  # it has curvature
+    has_curvature: bool = False
     arrays: Sequence[str] = ()  # the names of its weight, factors and derived arrays
+    state: StateStats | None = None  # None if its optimiser keeps nothing for it
+    # Whether it has derived arrays with no factor beside them, and all are multiples of I.
+    bare_identity: bool = False
+    bare_digests: Sequence[int] = ()  # of those arrays
+    logit_spread: float | None = None  # if it holds attention's queries
 
     @property
     def axes(self) -> list[AxisStats]:

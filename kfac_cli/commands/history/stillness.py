@@ -1,10 +1,16 @@
 """What the rules share that find a layer standing still where it should have changed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
-from kfac_cli.commands.history.rule import Mark, Sign
+from kfac_cli.commands.history.rule import Mark, RunCase, Sign
 from kfac_cli.commands.history.tracks import Interval, Track
 from kfac_cli.commands.history.wording import changed_settings
+
+# A weight that turns less than this in an interval has only been scaled, with float32's rounding.
+IDLE = 1e-5
+# One that turns more than this is being trained.
+TURNING = 1e-3
 
 
 def stretches(
@@ -34,3 +40,53 @@ def standing_sign(track: Track, stretch: Sequence[Interval], evidence: str, advi
         track=track,
         marks=[Mark(track, interval.new.at) for interval in stretch],
     )
+
+
+def unless_passing(sign: Sign, stretch: Sequence[Interval], intervals: Sequence[Interval]) -> Sign:
+    """Return `sign`, as a warning if its layer is an expert or moves again after `stretch`."""
+    if sign.track and sign.track.is_expert:
+        return replace(sign, severity="warning", remedy="An expert may get no token for long.")
+    if stretch[-1] is not intervals[-1] and stretch[-1].new.at < intervals[-1].new.at:
+        step = next(x.new.step for x in intervals if x.new.at > stretch[-1].new.at)
+        return replace(sign, severity="warning", remedy=f"It moves again by step {step}.")
+    return sign
+
+
+def idle_weights(case: RunCase) -> Iterator[tuple[Track, list[Interval], list[Interval]]]:
+    """Yield each matrix with no factors that stops turning while others go on.
+
+    With it come the last stretch in which it is idle, and all its intervals. An idle weight may
+    still decay.
+    """
+    turning = {point.at for point in case.run.points if (point.weight_change or 0) > TURNING}
+    for track, intervals in case.intervals.items():
+        if not track.is_matrix or any(point.axes for point in track.points):
+            continue
+        began = next((x.new.at for x in intervals if (x.new.weight_change or 0) > TURNING), None)
+        watched = [x for x in intervals if began is not None and x.new.at > began]
+        watched = [x for x in watched if x.new.at in turning and not case.is_ruined(x.new.at)]
+        if idle := stretches(watched, _is_idle):
+            yield track, idle[-1], watched
+
+
+def _is_idle(interval: Interval) -> bool:
+    weight = interval.new.weight
+    return weight is not None and weight.change is not None and weight.change < IDLE
+
+
+def is_frozen(interval: Interval) -> bool:
+    """Return whether the optimiser passes an idle weight over, rather than giving it zeros."""
+    old, new = interval
+    is_counted = new.counter != old.counter and new.layer.schedule.shared_by == 1
+    return new.weight_moved is False and not is_counted
+
+
+def idle_sign(track: Track, stretch: Sequence[Interval], evidence: str, advice: str) -> Sign:
+    """Return the sign for an idle weight, dated from where its momentum began to run out."""
+    sign = standing_sign(track, stretch, evidence, advice)
+    changes = {point.at: point.weight_change for point in track.points}
+    last, before = changes.get(sign.after + 1), changes.get(sign.after)
+    # Momentum moves a weight for some steps after its gradient has gone.
+    if last is not None and before and last < before / 4:
+        return replace(sign, after=sign.after - 1)
+    return sign

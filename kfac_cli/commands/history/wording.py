@@ -1,5 +1,6 @@
 """Phrases that several rules of `history` share."""
 
+from kfac_cli.commands.history.changes import BASE_RATES
 from kfac_cli.commands.history.tracks import Point
 
 SETTINGS = {"lr": "learning rate", "precondition_frequency": "refresh period"}
@@ -10,7 +11,7 @@ def changed_settings(old: Point, new: Point) -> list[str]:
     sentences = []
     for key, after in new.layer.settings.items():
         before = old.layer.settings.get(key, after)
-        if f"{before:.3g}" != f"{after:.3g}":
+        if key not in BASE_RATES and f"{before:.3g}" != f"{after:.3g}":
             name = SETTINGS.get(key, key.replace("_", " "))
             verb = "rose" if after > before else "fell"
             sentences.append(f"Its {name} {verb} from {before:.3g} to {after:.3g}.")

@@ -14,7 +14,17 @@ from kfac_cli.sources.layouts.reader import LayoutReader
 # The keys of the running averages that have their parameter's shape.
 MOMENTA = "exp_avg", "filtered_grad", "momentum_buffer", "momentum"
 # The hyperparameters that are kept as a Layer's `settings`.
-SETTINGS = "lr", "weight_decay", "epsilon", "eps", "damping", "precondition_frequency"
+SETTINGS = (
+    "lr",
+    "initial_lr",
+    "max_lr",
+    "weight_decay",
+    "epsilon",
+    "eps",
+    "momentum",
+    "damping",
+    "precondition_frequency",
+)
 
 # Gives a parameter's shape from its state, if it can. Neighbouring axes may be merged.
 ShapeFromState = Callable[[Node], Shape | None]

@@ -96,7 +96,7 @@ def test_a_refresh_that_was_made_vouches_for_its_checkpoint():
 def test_layers_may_come_and_go():
     run = training()
     for step in (10, 20, 60):
-        del run[step]["optimizer"]["state"][2]
+        del run[step]["optimizer"]["state"][2], run[step]["model"]["fc2.weight"]
     assert story(k.history(*run.values())) == ([], None, 80)
 
 

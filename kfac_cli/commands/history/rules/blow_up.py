@@ -7,6 +7,12 @@ from typing import NamedTuple
 
 from kfac_cli.commands.history.growth import Growth, Rise
 from kfac_cli.commands.history.rule import HistoryRule, Mark, RunCase, Sign
+from kfac_cli.commands.history.setbacks import came_back
+from kfac_cli.commands.history.slow_growth import (
+    built_up_growth,
+    common_surges,
+    saturated_attention,
+)
 from kfac_cli.commands.history.wording import changed_settings, times
 from kfac_cli.text import some
 
@@ -25,12 +31,17 @@ class Surge(NamedTuple):
 
 
 class BlowUp(HistoryRule):
-    """A weight or a factor grows far beyond anything in its own past.
+    """Weights, factors or attention's logits grow far beyond anything in the run's own past.
 
     Each weight's norm and each factor's trace is held against the largest that it has had. Its
     usual growth in an interval is the most that it has shown before, or what a warm-up from zero
     allows. The limit is 2.5 times that for a weight matrix, and 10 times for a factor. A spike that
     recovers is a warning.
+
+    It also fires where most weights at once grow more than usual, or grow fivefold and faster than
+    the step over several intervals. Where the names show attention's query and key weights, it
+    fires when they spread the logits by more than 50, which saturates the softmax. That needs no
+    past, and is the earliest sign in a transformer.
 
     Why it matters: The steps have outgrown the curvature that was estimated. The loss follows, and
     clamping the factors of a later checkpoint does not rescue the run.
@@ -47,8 +58,17 @@ class BlowUp(HistoryRule):
     remedy = "Go back to the last good checkpoint, with a lower learning rate or more damping."
 
     def hits(self, subject: RunCase) -> Iterator[Sign]:
-        for episode in _episodes(subject.growth):
-            yield _sign(subject.growth, episode)
+        signs = [_sign(subject, episode) for episode in _episodes(subject.growth)]
+        signs += [*saturated_attention(subject), *built_up_growth(subject), *common_surges(subject)]
+        errors = [sign for sign in signs if sign.severity != "warning"]
+        if errors:
+            # They are one fault. The first to show names it, and any of them may date it.
+            first = min(errors, key=lambda sign: (sign.at, sign.order or 0))
+            marks = [mark for sign in errors for mark in (Mark(sign.track, sign.at), *sign.marks)]
+            after = min(sign.after for sign in errors)
+            yield replace(first, after=after, marks=list(dict.fromkeys(marks)))
+        begun = min((sign.at for sign in errors), default=math.inf)
+        yield from (sign for sign in signs if sign.severity == "warning" and sign.at < begun)
 
 
 def _episodes(growth: Growth) -> list[list[Surge]]:
@@ -113,7 +133,8 @@ def _culprit(growth: Growth, surge: Surge) -> Culprit:
     return Culprit(lead, evidence, doubt)
 
 
-def _sign(growth: Growth, episode: Sequence[Surge]) -> Sign:
+def _sign(case: RunCase, episode: Sequence[Surge]) -> Sign:
+    growth = case.growth
     at = episode[0].at
     lead, evidence, doubt = _culprit(growth, episode[0])
     rises = [rise for surge in episode for rise in surge.weights + surge.factors]
@@ -133,9 +154,16 @@ def _sign(growth: Growth, episode: Sequence[Surge]) -> Sign:
         marks=list(dict.fromkeys(marks)),
         order=ORDER_OF_FACTORS if doubt else None,
     )
-    if _recovered(growth, episode):
-        return replace(sign, severity="warning", remedy="The run recovered from this spike.")
-    return sign
+    if not _recovered(growth, episode):
+        return sign
+    loss_came_back = came_back(case.run, at)
+    if loss_came_back is None:
+        remedy = "They have fallen back since. No loss is saved to say whether the run recovered."
+    elif loss_came_back:
+        remedy = "The run recovered from this spike."
+    else:
+        return sign
+    return replace(sign, severity="warning", remedy=remedy)
 
 
 def _recovered(growth: Growth, episode: Sequence[Surge]) -> bool:

@@ -5,19 +5,27 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kfac_cli.commands.history.rule import HistoryRule, RunCase, Sign
-from kfac_cli.commands.history.stillness import standing_sign, stretches
+from kfac_cli.commands.history.stillness import (
+    idle_sign,
+    idle_weights,
+    is_frozen,
+    standing_sign,
+    stretches,
+    unless_passing,
+)
 from kfac_cli.commands.history.tracks import Interval, Point, Track
-from kfac_cli.rules.rule import Need
 
 # A factor under this norm has sunk to where float32 cannot show a change.
 VANISHED = 1e-30
 
 
 class Frozen(HistoryRule):
-    """A layer's factors stop changing, while others go on.
+    """A layer stops changing, while others go on.
 
-    It fires when factors that had been moving are the same to the bit at two checkpoints. If all
-    layers stop together while the weights still train, it is a warning.
+    It fires when factors that had been moving are the same to the bit at two checkpoints. A weight
+    matrix with no factors is judged by itself in the same way. It is a warning if the layer moves
+    again later, if it is one of a set of experts, or if all factors stop together while the weights
+    still train.
 
     Why it matters: The layer is no longer trained, or is trained with curvature that grows older
     with every step.
@@ -31,7 +39,6 @@ class Frozen(HistoryRule):
     name = "frozen"
     order = 40
     severity = "error"
-    needs = frozenset({Need.FACTORS})
 
     def hits(self, subject: RunCase) -> Iterator[Sign]:
         points = [new for intervals in subject.intervals.values() for _, new in intervals]
@@ -44,7 +51,14 @@ class Frozen(HistoryRule):
         for track, intervals in subject.intervals.items():
             live = [x for x in _once_moving(intervals) if x.new.at in watched]
             if still := stretches(live, lambda interval: _is_still(interval.new)):
-                yield _sign(track, still[0], others_move=still[0][0].new.at in moving)
+                sign = _sign(track, still[-1], others_move=still[-1][0].new.at in moving)
+                yield unless_passing(sign, still[-1], live)
+        for track, stretch, intervals in idle_weights(subject):
+            if is_frozen(stretch[0]):
+                evidence = f"its weight is that of step {stretch[0].old.step} to the bit"
+                advice = "Check requires_grad, and that the layer still runs."
+                sign = idle_sign(track, stretch, f"{evidence}, while others moved", advice)
+                yield unless_passing(sign, stretch, intervals)
 
 
 def _is_still(point: Point) -> bool:

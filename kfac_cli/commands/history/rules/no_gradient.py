@@ -5,19 +5,31 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kfac_cli.commands.history.rule import HistoryRule, RunCase, Sign
-from kfac_cli.commands.history.stillness import standing_sign, stretches
+from kfac_cli.commands.history.stillness import (
+    idle_sign,
+    idle_weights,
+    is_frozen,
+    standing_sign,
+    stretches,
+    unless_passing,
+)
 from kfac_cli.commands.history.tracks import Interval, Motion, Point, Track
-from kfac_cli.rules.rule import Need
 
 # While a factor is this many times what it was before a spike, what is added is lost beside it.
 AFTER_SPIKE = 100
+ADVICE = (
+    "Its gradient is zero. Look for a mask, a detach or a zero_grad in the wrong place, or for "
+    "dead units."
+)
 
 
 class NoGradient(HistoryRule):
-    """A layer's factors only decay: nothing new is added to them.
+    """A layer only decays: nothing new is added to it.
 
     It fires when the factors have shrunk between two checkpoints, and have kept their direction to
-    within the rounding of that many steps. Any gradient would have turned them.
+    within the rounding of that many steps. Any gradient would have turned them. A weight matrix
+    with no factors is judged by its own direction. It is a warning if the layer moves again later,
+    or is one of a set of experts.
 
     Why it matters: The layer does not learn. Its factors sink towards zero, so when a gradient does
     come, the step is huge.
@@ -31,7 +43,6 @@ class NoGradient(HistoryRule):
     name = "no-gradient"
     order = 50
     severity = "error"
-    needs = frozenset({Need.FACTORS})
 
     def hits(self, subject: RunCase) -> Iterator[Sign]:
         first_spike: dict[Track | None, int] = {}
@@ -42,7 +53,12 @@ class NoGradient(HistoryRule):
             if track in first_spike:
                 intervals = _clear_of_spike(track, intervals, first_spike[track])
             if decaying := stretches(intervals, _only_decays):
-                yield _sign(track, decaying[0], intervals)
+                yield unless_passing(_sign(track, decaying[-1], intervals), decaying[-1], intervals)
+        for track, stretch, intervals in idle_weights(subject):
+            if not is_frozen(stretch[0]):
+                evidence = f"its weight has the direction that it had at step {stretch[0].old.step}"
+                sign = idle_sign(track, stretch, f"{evidence}, while others turned", ADVICE)
+                yield unless_passing(sign, stretch, intervals)
 
 
 def _clear_of_spike(track: Track, intervals: Sequence[Interval], spike: int) -> list[Interval]:
@@ -59,11 +75,10 @@ def _sign(track: Track, stretch: Sequence[Interval], intervals: Sequence[Interva
         stretch,
         f"its factors are those of step {old.step} times {_size(new) / _size(old):.3g}: nothing "
         "new was added",
-        "Its gradient is zero. Look for a mask, a detach or a zero_grad in the wrong place, or "
-        "for dead units.",
+        ADVICE,
     )
     # A short average can vanish within one interval, which says nothing against the last.
-    vanished = any(_has_vanished(*axes) for axes in zip(old.axes, new.axes, strict=True))
+    vanished = any(_has_vanished(*axes) for axes in stretch[0].axes)
     had_sunk = any(x.new is old and _size(old) < 1e-3 * _size(x.old) for x in intervals)
     return replace(sign, after=old.at) if vanished and not had_sunk else sign
 
@@ -81,9 +96,8 @@ def _has_vanished(old: Motion, new: Motion) -> bool:
 def _only_decays(interval: Interval) -> bool:
     """Return whether each factor of gradients is a smaller multiple of what it was."""
     old, new = interval
-    pairs = zip(old.axes, new.axes, strict=True)
-    axes = [(before, now) for before, now in pairs if now.of_gradients and before.norm]
-    if not axes:
+    axes = [(before, now) for before, now in interval.axes if now.of_gradients and before.norm]
+    if not axes or _momentum_lives(interval):
         return False
     if all(_has_vanished(before, now) for before, now in axes):
         return True
@@ -104,6 +118,21 @@ def _only_decays(interval: Interval) -> bool:
         and now.norm < before.norm * (1 - noise)
         for before, now in axes
     )
+
+
+def _momentum_lives(interval: Interval) -> bool:
+    """Return whether the first moment is above what its decay leaves, so that gradients come.
+
+    Beside what is left of an early spike, those may be too small to turn the factors.
+    """
+    old, new = interval
+    before = old.state.first_norm if old.state else None
+    after = new.state.first_norm if new.state else None
+    beta = new.layer.settings.get("beta1", 1.0)
+    # Under 1e-30 it has sunk to where rounding holds it.
+    if before is None or after is None or after < 1e-30:
+        return False
+    return after > 2 * before * beta ** (new.step - old.step)
 
 
 def _would_have_turned(factor: Motion, by_its_decay: bool) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kfac_cli.commands.history.rule import HistoryRule, Mark, RunCase, Sign
-from kfac_cli.commands.history.stillness import standing_sign, stretches
+from kfac_cli.commands.history.stillness import standing_sign, stretches, unless_passing
 from kfac_cli.commands.history.tracks import Interval, Point, Track
 from kfac_cli.rules.rule import Need
 
@@ -14,7 +14,11 @@ class Stale(HistoryRule):
 
     It fires when a factor has turned by more than its rounding, a refresh was due, and the basis or
     root is the same to the bit. Where no period is recorded it is a warning, and fires only if
-    other layers were refreshed, or if this one has waited twice as long as ever before.
+    other layers were refreshed, or if this one has waited twice as long as ever before. So it is
+    for an expert, which misses a refresh that falls on a step where it gets no token.
+
+    With no factors, as in PSGD, it fires when the preconditioner is still a multiple of the
+    identity at two checkpoints between which the weight moved.
 
     Why it matters: The update is preconditioned with the curvature of long ago. Libraries often
     catch a solver's failure and keep the old root, so nothing else shows.
@@ -27,7 +31,7 @@ class Stale(HistoryRule):
     name = "stale"
     order = 60
     severity = "error"
-    needs = frozenset({Need.FACTORS, Need.DERIVED})
+    needs = frozenset({Need.DERIVED})
 
     def hits(self, subject: RunCase) -> Iterator[Sign]:
         refreshed = {
@@ -42,6 +46,15 @@ class Stale(HistoryRule):
             sign = _first_sign(track, intervals, refreshed)
             if sign and Mark(track, sign.at) not in freezing:
                 yield sign
+            untouched = stretches(
+                intervals, lambda x: x.new.still_identity and bool(x.new.weight_moved)
+            )
+            if untouched and untouched[-1][-1] is intervals[-1] and track.is_matrix:
+                evidence = (
+                    f"its preconditioner is still the identity at step {intervals[-1].new.step}"
+                )
+                advice = "It is never updated, or its update is not stored, so this is plain SGD."
+                yield standing_sign(track, untouched[-1], evidence, advice)
 
 
 def _first_sign(track: Track, intervals: Sequence[Interval], refreshed: set[int]) -> Sign | None:
@@ -50,7 +63,8 @@ def _first_sign(track: Track, intervals: Sequence[Interval], refreshed: set[int]
     for stretch in stretches(intervals, _is_held):
         due = [i for i, interval in enumerate(stretch) if _was_due(interval)]
         if due:
-            return _overdue(track, stretch, due[0], intervals)
+            sign = _overdue(track, stretch, due[0], intervals)
+            return unless_passing(sign, stretch, intervals) if _may_miss(track, stretch) else sign
         old, new = stretch[0]
         wait = stretch[-1].new.step - old.step
         waits_longest = stretch[-1] is intervals[-1] and wait > 2 * longest_wait
@@ -62,6 +76,11 @@ def _first_sign(track: Track, intervals: Sequence[Interval], refreshed: set[int]
             return replace(sign, severity="warning")
         longest_wait = max(longest_wait, wait)
     return None
+
+
+def _may_miss(track: Track, stretch: Sequence[Interval]) -> bool:
+    """Return whether the layer may have had no gradient on the steps of the refreshes."""
+    return track.is_expert or stretch[0].new.layer.schedule.shared_by > 1
 
 
 def _overdue(

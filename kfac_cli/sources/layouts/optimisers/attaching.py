@@ -25,8 +25,8 @@ def with_parameters(snapshot: Snapshot, saved: Sequence[SavedParameter]) -> Snap
     entries = {entry.array: entry for entry in (*snapshot.arrays, *snapshot.auxiliary)}
     with_curvature = {layer.name: layer for layer in snapshot.layers if layer.library}
     curvature = {entry for layer in snapshot.layers for entry in layer.entries}
-    # nanochat keeps a whole group's state with its first parameter, so the others lack none.
-    stacked = {parameter.group_path for parameter in saved if is_stacked(parameter.state)}
+    # nanochat and L-BFGS keep a whole group's state with its first parameter. The rest lack none.
+    stacked = {x.group_path for x in saved if is_stacked(x.state) or x.group["history_size"]}
     parameters = []
     completed: dict[Layer, Layer] = {}
     for parameter in saved:

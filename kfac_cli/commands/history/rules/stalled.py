@@ -1,0 +1,164 @@
+"""The rule `stalled`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kfac_cli.commands.history.counters import Count, highest_counts
+from kfac_cli.commands.history.movement import Movement, finite_median, trained_matrices
+from kfac_cli.commands.history.rule import HistoryRule, Mark, RunCase, Sign
+from kfac_cli.commands.history.tracks import Point
+from kfac_cli.numerics.precision import HALF
+
+# Some optimisers, such as RAdam, only gather statistics in their first steps.
+GATHERING = 20
+# The share of a weight's entries that must be lost to rounding, or lie under epsilon.
+NEARLY_ALL = 0.9
+# A loss scaler halves its scale on an overflow, so a healthy run skips a few steps in a thousand.
+SKIPPED = 0.5
+SOME_SKIPPED = 0.1
+# Under this share of its peak, a rate is at the end of its schedule, where little need move.
+WINDING_DOWN = 0.1
+# An epsilon above this was chosen. The usual ones only guard against dividing by zero.
+CHOSEN_EPSILON = 1e-5
+# Weights that turn less than this in an interval have a cosine of over 0.995 with the last.
+BARELY = 0.1
+
+
+class Stalled(HistoryRule):
+    """The run goes on, and its weights do not.
+
+    It fires when every weight matrix is the same to the bit at two checkpoints, when the optimiser
+    skips half of an interval's steps, or when the loss scale falls under 1. It fires when nine in
+    ten entries of 16-bit weights are unchanged before the schedule's end, since the updates are
+    then lost to rounding. And it fires when a large epsilon is above the root of nine in ten
+    entries of the second moments, and the weights barely turn.
+
+    Why it matters: The steps cost what they did, and nothing is learned. The loss is flat, and may
+    be taken for converged.
+
+    Example: Under float16 the logits overflow from step 125 on. The scaler skips every step, so the
+    counter is 124 at steps 150 and 200, and the weights are the same.
+
+    What to do: Mend the cause that the finding names, and go back to the last good checkpoint.
+    """
+
+    name = "stalled"
+    order = 35
+    severity = "error"
+
+    def hits(self, subject: RunCase) -> Iterator[Sign]:
+        counts = highest_counts(subject.run)
+        signs = [*_lost_scale(subject), *_dominant_epsilon(subject), *_skipping(subject, counts)]
+        for movement in subject.movements.values():
+            if movement.end <= GATHERING:
+                continue
+            if movement.stands_still:
+                signs.append(_standing(movement, counts.get(movement.at)))
+            elif sign := _rounded_away(movement):
+                signs.append(sign)
+        errors = [sign for sign in signs if sign.severity != "warning"] or signs
+        if not errors:
+            return
+        # They are one fault. The first to show names it, and any of them may date it.
+        first = min(errors, key=lambda sign: sign.at)
+        after = min(sign.after for sign in errors)
+        while after > 0 and after in counts and counts[after].missed > SOME_SKIPPED:
+            after -= 1
+        marks = [mark for sign in errors for mark in (Mark(None, sign.at), *sign.marks)]
+        yield replace(first, after=after, marks=marks)
+
+
+def _standing(movement: Movement, count: Count | None) -> Sign:
+    """Return the sign for weights that are all the same to the bit."""
+    at = movement.at
+    old_rate = movement.typical(lambda interval: interval.old.rate)
+    new_rate = movement.typical(lambda interval: interval.new.rate)
+    # Both checkpoints have the fault, unless something shows that it began with the older.
+    after = at - 2
+    cause = "Check that the optimiser steps, and that it holds this model's parameters."
+    if new_rate == 0:
+        cause = "The learning rate is 0. Check the schedule's length, and its state after a resume."
+        if old_rate:
+            after = at - 1
+    elif count and count.after == count.before:
+        cause = (
+            "The optimiser's counter stands still too, so every step is skipped. Look for an "
+            "overflow under a loss scaler."
+        )
+        if count.kept_step:
+            after = at - 1
+    evidence = f"every weight matrix is that of step {movement.start} to the bit"
+    marks = [Mark(*mark) for mark in movement.marks]
+    return Sign(evidence, cause, at=at, after=after, marks=marks)
+
+
+def _skipping(case: RunCase, counts: dict[int, Count]) -> Iterator[Sign]:
+    for at, count in counts.items():
+        if count.missed >= SKIPPED and count.after > count.before and at not in case.restarts:
+            old, new = count.interval
+            yield Sign(
+                f"the optimiser took {count.after - count.before} of the {new.step - old.step} "
+                f"steps since step {old.step}",
+                "The others were skipped. Look for an overflow under a loss scaler.",
+                at=at,
+                after=at - 1,
+            )
+
+
+def _lost_scale(case: RunCase) -> Iterator[Sign]:
+    for at, checkpoint in enumerate(case.run.checkpoints):
+        scale = checkpoint.records.loss_scale
+        if scale is not None and scale < 1:
+            yield Sign(
+                f"the loss scale has fallen to {scale:.3g}",
+                "The gradients overflow at any scale, so the forward pass does, and the scaler "
+                "skips the steps.",
+                "Look for activations past 65,504, or train in bfloat16.",
+                at=at,
+                after=at - 1,
+            )
+
+
+def _rounded_away(movement: Movement) -> Sign | None:
+    weights = [new.weight for _, new in movement.intervals.values() if new.weight]
+    unchanged = finite_median(weight.unchanged for weight in weights if weight.moved)
+    if unchanged is None or unchanged < NEARLY_ALL or weights[0].dtype not in HALF:
+        return None
+    track, interval = next(iter(movement.intervals.items()))
+    peak = max(max(x.rate or 0.0, x.layer.settings.get("initial_lr", 0.0)) for x in track.points)
+    rates = [point.rate for point in interval if point.rate is not None]
+    if rates and min(rates) < WINDING_DOWN * peak:
+        return None
+    # With no rate saved, these may be the last steps of a schedule.
+    return Sign(
+        f"{unchanged:.0%} of the entries of most weights are those of step {movement.start}",
+        f"The updates are smaller than {weights[0].dtype}'s rounding, and are lost.",
+        "Keep a float32 master copy, or round stochastically.",
+        "error" if rates else "warning",
+        at=movement.at,
+        after=movement.at - 2,
+        marks=[Mark(*mark) for mark in movement.marks],
+    )
+
+
+def _dominant_epsilon(case: RunCase) -> Iterator[Sign]:
+    points: dict[int, list[Point]] = {}
+    for track in trained_matrices(case.run):
+        for point in track.points:
+            if point.state and point.state.share_under_epsilon is not None:
+                points.setdefault(point.at, []).append(point)
+    for at, own in points.items():
+        share = finite_median(point.state.share_under_epsilon for point in own if point.state)
+        epsilon = max(point.layer.settings.get("eps", 0.0) for point in own)
+        # A run that has fitted its data has gradients under any epsilon, and is done.
+        is_chosen = epsilon > CHOSEN_EPSILON or case.raised("eps", at)
+        movement = case.movements.get(at + 1) or case.movements.get(at)
+        barely_turns = movement is not None and (movement.change or 0.0) < BARELY
+        if share is not None and share >= NEARLY_ALL and is_chosen and barely_turns:
+            yield Sign(
+                f"epsilon ({epsilon:g}) is above the root of {share:.0%} of most second moments",
+                "It divides every step, so the weights barely move.",
+                "Lower epsilon.",
+                at=at,
+                after=at - 1,
+            )
