@@ -34,6 +34,8 @@ NEAR_ZERO = 0.01  # added before a logarithm is taken
 DEVIATIONS = 6.0
 DEVIATIONS_FROM_ONE = 16.0
 RECENT = 50  # the values that the noise is estimated from
+SHORT = 10  # with fewer, that estimate is uncertain by half or more
+LASTING = 3  # so many values in a row are no single hard batch, nor two by chance
 # The median of |x[i-1] - 2 x[i] + x[i+1]|, for normal noise of deviation 1.
 MEDIAN_SECOND_DIFFERENCE = 0.6745 * math.sqrt(6)
 # Guessing among a million classes costs 14 nats. A loss over that, which is also ten times its
@@ -99,11 +101,14 @@ def _scan(values: Array, raw: Array) -> Iterator[Excursion]:
     place = 0
     while place < len(values):
         best = bests[place]
-        if not _is_far(values[place], values[:place], best, start):
+        if not _is_far(values, place, best, start):
             place += 1
             continue
         back = np.flatnonzero(values[place:] < _way_back(best, start))
         end = place + int(back[0]) if back.size else None
+        if end is None and place < SHORT and not _is_confirmed(values[:place], values[place:], best):
+            place += 1
+            continue
         yield Excursion(_last_before_rise(values[:place], best), place, end, best, start)
         if end is None:
             return
@@ -127,17 +132,55 @@ def _lasting_under_noise(values: Array) -> Iterator[Excursion]:
         width *= COARSENING
 
 
-def _is_far(loss: float, past: Array, best: float, start: float) -> bool:
+def _is_far(values: Array, place: int, best: float, start: float) -> bool:
+    """Return whether the value at `place` is far above the level `best` of those before it."""
+    loss = values[place]
     if math.isinf(loss):
         return True
     if math.isinf(best) or loss - best <= least_rise(best, start):
         return False
-    recent = past[-RECENT:]
+    recent = values[:place][-RECENT:]
+    later = values[place : place + SHORT]
     if is_gross(loss, recent):
         return True
-    differences = max(len(recent) - 2, 1)
-    deviations = max(DEVIATIONS, DEVIATIONS_FROM_ONE / math.sqrt(differences))
-    return math.log((loss + NEAR_ZERO) / (best + NEAR_ZERO)) > deviations * _noise(recent)
+    # Near zero the loss comes in bursts, from the few examples that are still wrong.
+    if best < LEAST_RISE and loss < ONE_NAT and not _lasts(later, _way_back(best, start)):
+        return False
+    if _is_beyond_noise(loss, best, [recent]):
+        return True
+    # A short past says little of the noise, and what comes after the rise says more.
+    if len(recent) >= SHORT or not _lasts(later, _way_back(best, start)):
+        return False
+    return _is_beyond_noise(float(np.median(later)), best, [recent, later])
+
+
+def _is_confirmed(past: Array, later: Array, best: float) -> bool:
+    """Return whether the `later` values bear out a rise from a short `past`.
+
+    A few values can agree by chance, and so make the next one look far above them.
+    """
+    if np.isinf(later).any() or is_gross(later[-1], past):
+        return True
+    lowest = float(later[-SHORT:].min())
+    # Noise about a level seldom falls at every step, as a loss that is learning does.
+    was_falling = bool(np.all(np.diff(past) < 0))
+    if (was_falling or lowest > 2 * past.max()) and _is_beyond_noise(lowest, best, [past]):
+        return True
+    if len(past) + len(later) <= SHORT // 2:
+        return False
+    return _is_beyond_noise(float(np.median(later[-SHORT:])), best, [past, later[:RECENT]])
+
+
+def _lasts(values: Array, level: float) -> bool:
+    """Return whether `values` start with several in a row that are above `level`."""
+    return len(values) >= LASTING and bool(np.all(values[:LASTING] >= level))
+
+
+def _is_beyond_noise(loss: float, best: float, stretches: Sequence[Array]) -> bool:
+    """Return whether `loss` is further above `best` than the noise in `stretches` can take it."""
+    differences = sum(max(len(stretch) - 2, 0) for stretch in stretches)
+    deviations = max(DEVIATIONS, DEVIATIONS_FROM_ONE / math.sqrt(max(differences, 1)))
+    return math.log((loss + NEAR_ZERO) / (best + NEAR_ZERO)) > deviations * _noise(*stretches)
 
 
 def _way_back(best: float, start: float) -> float:
@@ -157,27 +200,36 @@ def _level_width(length: int) -> int:
     return max(width for least, width in LEVEL_WIDTHS.items() if length >= least)
 
 
+def _running_medians(values: Array, width: int) -> Array:
+    """Return the median of each `width` neighbours, at the place of the first of them."""
+    medians: Array = np.median(sliding_window_view(values, width), axis=1)
+    return medians
+
+
 def _best_levels(values: Array) -> list[float]:
     """Return for each place the lowest running median of the values before it, or Inf."""
     bests = np.full(len(values) + 1, math.inf)
     for least, width in LEVEL_WIDTHS.items():
         if len(values) >= least:
-            medians = np.median(sliding_window_view(values, width), axis=1)
+            medians = _running_medians(values, width)
             bests[least:] = np.minimum.accumulate(medians)[least - width :]
     return [float(best) for best in bests]
 
 
-def _noise(values: Array) -> float:
-    """Return the deviation of the logarithm of `values` about their trend, or Inf if unknown.
+def _noise(*stretches: Array) -> float:
+    """Return the deviation of the logarithm of values about their trend, or Inf if it is unknown.
 
     Second differences take the trend out, so a slow rise does not come to count as noise.
     """
-    logarithms = np.log(values[np.isfinite(values)] + NEAR_ZERO)
-    if len(logarithms) < 2:
-        return math.inf
-    if len(logarithms) == 2:
-        return abs(float(logarithms[1] - logarithms[0])) / math.sqrt(2)
-    return float(np.median(np.abs(np.diff(logarithms, 2)))) / MEDIAN_SECOND_DIFFERENCE
+    logarithms = [np.log(values[np.isfinite(values)] + NEAR_ZERO) for values in stretches]
+    second = np.concatenate([np.diff(values, 2) for values in logarithms])
+    if second.size >= SHORT:
+        return float(np.median(np.abs(second))) / MEDIAN_SECOND_DIFFERENCE
+    # The median of a few is too often far too small.
+    if second.size:
+        return math.sqrt(float(np.mean(second**2)) / 6)
+    first = np.diff(logarithms[0])
+    return abs(float(first[0])) / math.sqrt(2) if first.size else math.inf
 
 
 def _ceiling(level: float, past: Array, share: float) -> float:
@@ -185,6 +237,18 @@ def _ceiling(level: float, past: Array, share: float) -> float:
     noise = _noise(past[-RECENT:]) if len(past) > 2 else 0.0
     scatter = math.expm1(noise) if math.isfinite(noise) else 0.0
     return level + max(share, scatter) * (level + NEAR_ZERO)
+
+
+def _usual_high(past: Array) -> float:
+    """Return the upper quartile of the stretch in which a long `past` is lowest, or else 0.
+
+    The best level of a noisy series is a lucky one, which most sound values are above.
+    """
+    if len(past) < RECENT:
+        return 0.0
+    width = min(RECENT, len(past) // 5)
+    stretches = past[len(past) % width :].reshape(-1, width)
+    return float(np.quantile(stretches, 0.75, axis=1, method="higher").min())
 
 
 def _last_before_rise(past: Array, best: float) -> int:
@@ -195,10 +259,9 @@ def _last_before_rise(past: Array, best: float) -> int:
     """
     if math.isinf(best):
         return -1
-    is_above = past > _ceiling(best, past, WANDER / 2)
-    if is_above.all():
-        return len(past) - 1
-    reached = int(np.argmin(is_above))
+    is_above = past > max(_ceiling(best, past, WANDER / 2), _usual_high(past))
+    width = _level_width(len(past))
+    reached = int(np.argmin(_running_medians(past, width)))
     sums = np.cumsum(np.where(is_above[reached:], 1, -1))
     before = reached + int(np.flatnonzero(sums == sums.min())[-1])
     # A loss that had settled at a higher level, as on new data, began its rise from there.
