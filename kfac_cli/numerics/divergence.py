@@ -106,7 +106,11 @@ def _scan(values: Array, raw: Array) -> Iterator[Excursion]:
             continue
         back = np.flatnonzero(values[place:] < _way_back(best, start))
         end = place + int(back[0]) if back.size else None
-        if end is None and place < SHORT and not _is_confirmed(values[:place], values[place:], best):
+        if (
+            end is None
+            and place < SHORT
+            and not _is_confirmed(values[:place], values[place:], best)
+        ):
             place += 1
             continue
         yield Excursion(_last_before_rise(values[:place], best), place, end, best, start)
@@ -125,9 +129,9 @@ def _lasting_under_noise(values: Array) -> Iterator[Excursion]:
         for rise in _scan(medians, values):
             if rise.end is None and latest >= _way_back(rise.best, rise.start):
                 block = left_over + rise.first * width
-                is_high = values[block : block + width] >= medians[rise.first]
-                first = block + int(np.argmax(is_high))
-                before = _last_before_rise(values[:first], rise.best)
+                before = _last_before_rise(values[: block + width - 1], rise.best)
+                risen = max(block, before + 1)
+                first = risen + int(np.argmax(values[risen:] >= medians[rise.first]))
                 yield rise._replace(before=before, first=first)
         width *= COARSENING
 
@@ -259,10 +263,15 @@ def _last_before_rise(past: Array, best: float) -> int:
     """
     if math.isinf(best):
         return -1
-    is_above = past > max(_ceiling(best, past, WANDER / 2), _usual_high(past))
     width = _level_width(len(past))
+    # Among a few values, a median would lift the foot of the rise, and date it too late.
+    if len(past) < SHORT:
+        best = float(past.min())
+        width = 1
+    is_above = past > max(_ceiling(best, past, WANDER / 2), _usual_high(past))
     reached = int(np.argmin(_running_medians(past, width)))
-    sums = np.cumsum(np.where(is_above[reached:], 1, -1))
+    # Up to half of a sound stretch can be above a lucky level, so a rise must have two thirds.
+    sums = np.cumsum(np.where(is_above[reached:], 1, -2))
     before = reached + int(np.flatnonzero(sums == sums.min())[-1])
     # A loss that had settled at a higher level, as on new data, began its rise from there.
     stretch = past[before + 1 :]
