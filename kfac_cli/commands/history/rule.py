@@ -66,6 +66,14 @@ class RunCase:
         return movements(self.run)
 
     @cached_property
+    def highest_counters(self) -> list[int]:
+        """The highest of the optimiser's counters at each checkpoint, or 0 where it has none."""
+        highest = [0] * len(self.run.checkpoints)
+        for point in self.run.points:
+            highest[point.at] = max(highest[point.at], point.counter or 0)
+        return highest
+
+    @cached_property
     def changes(self) -> list[Change]:
         """The settings that changed other than by their schedules."""
         return changes_in(self.run)

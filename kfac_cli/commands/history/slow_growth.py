@@ -1,7 +1,7 @@
 """Evidence of a blow-up that no one weight shows in any one interval."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from kfac_cli.commands.history.movement import Movement, finite_median, growth_of, trained_matrices
 from kfac_cli.commands.history.rule import Mark, RunCase, Sign
@@ -39,9 +39,6 @@ def saturated_attention(case: RunCase) -> Iterator[Sign]:
     at = saturated[0]
     track = max(spreads[at], key=spreads[at].__getitem__)
     least = min(peak for place, peak in peaks.items() if place <= at)
-    sound = [
-        place for place, peak in peaks.items() if place < at and peak <= max(SOFT, 1.5 * least)
-    ]
     evidence = f"its query and key weights give attention's logits a spread of {peaks[at]:.3g}"
     cause = "The softmax is saturated, so attention no longer learns."
     marks = [
@@ -49,9 +46,10 @@ def saturated_attention(case: RunCase) -> Iterator[Sign]:
     ]
     own = [spreads[place][track] for place in peaks if track in spreads[place]]
     if peaks[at] > 2 * least:
-        before = case.run.checkpoints[sound[-1]].step
-        evidence += f", where the largest at step {before} was {peaks[sound[-1]]:.3g}"
-        yield Sign(evidence, cause, at=at, after=sound[-1], track=track, marks=marks)
+        good = _last_sound(peaks, at, least)
+        before = case.run.checkpoints[good].step
+        evidence += f", where the largest at step {before} was {peaks[good]:.3g}"
+        yield Sign(evidence, cause, at=at, after=good, track=track, marks=marks)
     elif max(own) > (1 + STEADY) * min(own) and at == min(peaks):
         cause += " It was so before the first checkpoint."
         remedy = "Start again with a lower learning rate, or with normalised queries and keys."
@@ -60,6 +58,18 @@ def saturated_attention(case: RunCase) -> Iterator[Sign]:
         cause = "That saturates the softmax, but it hardly changes, so it came with the model."
         remedy = "Nothing need be done, unless this run made it."
         yield Sign(evidence, cause, remedy, "warning", at=at, after=at - 1, track=track)
+
+
+def _last_sound(peaks: Mapping[int, float], at: int, least: float) -> int:
+    """Return the last place before `at` whose spread was soft, and had not yet begun to run away.
+
+    `peaks` are the largest spreads by place, of which the `least` before `at` is given.
+    """
+    soft = [place for place, peak in peaks.items() if place < at and peak <= max(SOFT, 1.5 * least)]
+    # An untrained head has a spread under 1, and may double it as it learns.
+    while len(soft) > 1 and peaks[soft[-1]] > 2 * max(peaks[soft[-2]], 1.0):
+        soft.pop()
+    return soft[-1]
 
 
 def built_up_growth(case: RunCase) -> Iterator[Sign]:

@@ -82,11 +82,37 @@ def is_frozen(interval: Interval) -> bool:
 
 
 def idle_sign(track: Track, stretch: Sequence[Interval], evidence: str, advice: str) -> Sign:
-    """Return the sign for an idle weight, dated from where its momentum began to run out."""
+    """Return the sign for a weight that gets only zeros, dated from where its gradient went.
+
+    Momentum moves a weight for many steps after that.
+    """
     sign = standing_sign(track, stretch, evidence, advice)
-    changes = {point.at: point.weight_change for point in track.points}
-    last, before = changes.get(sign.after + 1), changes.get(sign.after)
-    # Momentum moves a weight for some steps after its gradient has gone.
-    if last is not None and before and last < before / 4:
-        return replace(sign, after=sign.after - 1)
-    return sign
+    by_start = {interval.old.at: interval for interval in track.intervals()}
+    after = sign.after
+    while after in by_start and _only_coasts(by_start[after]):
+        after -= 1
+    return replace(sign, after=after)
+
+
+def _only_coasts(interval: Interval) -> bool:
+    """Return whether the layer had no gradient, by its momentum or else by its weight."""
+    lives = momentum_lives(interval)
+    if lives is not None:
+        return not lives
+    before, now = interval.old.weight_change, interval.new.weight_change
+    return bool(before and now is not None and now < before / 4)
+
+
+def momentum_lives(interval: Interval) -> bool | None:
+    """Return whether the first moment is above what its decay leaves, so that gradients came.
+
+    Return None if it or its decay is not saved.
+    """
+    old, new = interval
+    before = old.state.first_norm if old.state else None
+    after = new.state.first_norm if new.state else None
+    beta = new.layer.settings.get("beta1", new.layer.settings.get("momentum"))
+    if before is None or after is None or beta is None:
+        return None
+    # Under 1e-30 it has sunk to where rounding holds it.
+    return bool(after > 1e-30 and after > 1.5 * before * beta ** (new.step - old.step))

@@ -248,3 +248,11 @@ def test_optax_s_trees(kfac):
     save_h5("bad.h5", saved | {"opt_state/0/mu/dense/kernel": kernel * 1e4})
     (finding,) = kfac("check bad.h5 --json").json["findings"]
     assert (finding["rule"], finding["layer"]) == ("inconsistent", "dense.kernel")
+
+
+def test_the_rare_rows_of_a_vocabulary_are_not_flat():
+    checkpoint = adamw()
+    state = state_of(checkpoint, "fc2.weight")
+    state["exp_avg"][2:] *= 1e-8
+    state["exp_avg_sq"][2:] *= 1e-16
+    assert not found(checkpoint)

@@ -17,6 +17,8 @@ from kfac_cli.rules.rule import Hit, Need
 
 # Under this condition number, no direction's step differs from another's by more than a tenth.
 FLAT = 1.1
+# A weight whose gradient has a root mean square of this many epsilons is trained in spite of it.
+CARRIED = 100
 
 
 class Flat(CheckRule[DampedCase | ParameterCase]):
@@ -132,7 +134,12 @@ def _of_epsilon(case: ParameterCase) -> Hit | None:
     # A vector may have no gradient but rounding's by design, as the bias of attention's keys has.
     if second is None or second.array.ndim < 2:
         return None
-    # In SOAP's eigenbasis, so has every direction in which a factor is singular.
+    # In a vocabulary most rows are rare, and a few carry the gradient.
+    stats = case.measured.finite(second)
+    level = case.moments.epsilon_level(case.layer.schedule.step)
+    if stats is None or stats.total / second.array.size > CARRIED**2 * level:
+        return None
+    # In SOAP's eigenbasis, every direction in which a factor is singular has no gradient.
     if share <= (0.9 if case.moments.bound is Bound.IN_SUM else 0.5):
         return None
     return ArrayHit(

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from kfac_cli.commands.history.rule import HistoryRule, RunCase, Sign
 from kfac_cli.commands.history.stillness import (
-    idle_sign,
     idle_weights,
     is_frozen,
     standing_sign,
@@ -52,13 +51,24 @@ class Frozen(HistoryRule):
             live = [x for x in _once_moving(intervals) if x.new.at in watched]
             if still := stretches(live, lambda interval: _is_still(interval.new)):
                 sign = _sign(track, still[-1], others_move=still[-1][0].new.at in moving)
-                yield unless_passing(sign, still[-1], live)
+                yield unless_passing(_dated(subject, sign, still[-1][0]), still[-1], live)
         for track, stretch, intervals in idle_weights(subject):
             if is_frozen(stretch[0]):
                 evidence = f"its weight is that of step {stretch[0].old.step} to the bit"
                 advice = "Check requires_grad, and that the layer still runs."
-                sign = idle_sign(track, stretch, f"{evidence}, while others moved", advice)
-                yield unless_passing(sign, stretch, intervals)
+                sign = standing_sign(track, stretch, f"{evidence}, while others moved", advice)
+                yield unless_passing(_dated(subject, sign, stretch[0]), stretch, intervals)
+
+
+def _dated(case: RunCase, sign: Sign, interval: Interval) -> Sign:
+    """Return `sign`, with the older checkpoint as sound if the layer's own counter vouches for it.
+
+    It does if it stops there, and is as high there as any other layer's.
+    """
+    old, new = interval
+    if old.counter and old.counter == new.counter == case.highest_counters[old.at]:
+        return replace(sign, after=old.at)
+    return sign
 
 
 def _is_still(point: Point) -> bool:

@@ -9,6 +9,7 @@ from kfac_cli.commands.history.stillness import (
     idle_sign,
     idle_weights,
     is_frozen,
+    momentum_lives,
     standing_sign,
     stretches,
     unless_passing,
@@ -97,7 +98,8 @@ def _only_decays(interval: Interval) -> bool:
     """Return whether each factor of gradients is a smaller multiple of what it was."""
     old, new = interval
     axes = [(before, now) for before, now in interval.axes if now.of_gradients and before.norm]
-    if not axes or _momentum_lives(interval):
+    # Beside what is left of an early spike, gradients may be too small to turn the factors.
+    if not axes or momentum_lives(interval):
         return False
     if all(_has_vanished(before, now) for before, now in axes):
         return True
@@ -118,21 +120,6 @@ def _only_decays(interval: Interval) -> bool:
         and now.norm < before.norm * (1 - noise)
         for before, now in axes
     )
-
-
-def _momentum_lives(interval: Interval) -> bool:
-    """Return whether the first moment is above what its decay leaves, so that gradients come.
-
-    Beside what is left of an early spike, those may be too small to turn the factors.
-    """
-    old, new = interval
-    before = old.state.first_norm if old.state else None
-    after = new.state.first_norm if new.state else None
-    beta = new.layer.settings.get("beta1", 1.0)
-    # Under 1e-30 it has sunk to where rounding holds it.
-    if before is None or after is None or after < 1e-30:
-        return False
-    return after > 2 * before * beta ** (new.step - old.step)
 
 
 def _would_have_turned(factor: Motion, by_its_decay: bool) -> bool:

@@ -15,7 +15,7 @@ GATHERING = 20
 NEARLY_ALL = 0.9
 # A loss scaler halves its scale on an overflow, so a healthy run skips a few steps in a thousand.
 SKIPPED = 0.5
-SOME_SKIPPED = 0.1
+SOME_SKIPPED = 0.03
 # Under this share of its peak, a rate is at the end of its schedule, where little need move.
 WINDING_DOWN = 0.1
 # An epsilon above this was chosen. The usual ones only guard against dividing by zero.
@@ -54,7 +54,7 @@ class Stalled(HistoryRule):
                 continue
             if movement.stands_still:
                 signs.append(_standing(movement, counts.get(movement.at)))
-            elif sign := _rounded_away(movement):
+            elif sign := _rounded_away(subject, movement):
                 signs.append(sign)
         errors = [sign for sign in signs if sign.severity != "warning"] or signs
         if not errors:
@@ -119,16 +119,20 @@ def _lost_scale(case: RunCase) -> Iterator[Sign]:
             )
 
 
-def _rounded_away(movement: Movement) -> Sign | None:
+def _rounded_away(case: RunCase, movement: Movement) -> Sign | None:
     weights = [new.weight for _, new in movement.intervals.values() if new.weight]
-    unchanged = finite_median(weight.unchanged for weight in weights if weight.moved)
-    if unchanged is None or unchanged < NEARLY_ALL or weights[0].dtype not in HALF:
+    unchanged = _unchanged(movement)
+    if unchanged < NEARLY_ALL or weights[0].dtype not in HALF:
         return None
     track, interval = next(iter(movement.intervals.items()))
     peak = max(max(x.rate or 0.0, x.layer.settings.get("initial_lr", 0.0)) for x in track.points)
     rates = [point.rate for point in interval if point.rate is not None]
     if rates and min(rates) < WINDING_DOWN * peak:
         return None
+    # It began where most entries first stood still.
+    first = movement.at
+    while first - 1 in case.movements and _unchanged(case.movements[first - 1]) > 0.5:
+        first -= 1
     # With no rate saved, these may be the last steps of a schedule.
     return Sign(
         f"{unchanged:.0%} of the entries of most weights are those of step {movement.start}",
@@ -136,9 +140,15 @@ def _rounded_away(movement: Movement) -> Sign | None:
         "Keep a float32 master copy, or round stochastically.",
         "error" if rates else "warning",
         at=movement.at,
-        after=movement.at - 2,
+        after=first - 2,
         marks=[Mark(*mark) for mark in movement.marks],
     )
+
+
+def _unchanged(movement: Movement) -> float:
+    """Return the typical share of entries that are the same, in the weights that moved at all."""
+    weights = [new.weight for _, new in movement.intervals.values() if new.weight]
+    return finite_median(weight.unchanged for weight in weights if weight.moved) or 0.0
 
 
 def _dominant_epsilon(case: RunCase) -> Iterator[Sign]:
