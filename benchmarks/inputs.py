@@ -91,7 +91,24 @@ def covariance(width: int, seed: int) -> np.ndarray:
     return (x.T @ x / len(x)).astype(np.float32)
 
 
-def checkpoint(path: Path, step: int = 1) -> None:
+def model_and_moments(step: int) -> dict[str, object]:
+    """The 24 weights of those layers, which drift with the step, and AdamW's state for them."""
+    import torch
+
+    widths = {(layer, side): width for layer, side, width in distilgpt2_factors()}
+    model, states = {}, {}
+    for i, layer in enumerate(dict.fromkeys(layer for layer, _ in widths)):
+        shape = widths[layer, "G"], widths[layer, "A"]
+        start, drift = np.random.default_rng(i).standard_normal((2, *shape), np.float32)
+        model[f"{layer}.weight"] = torch.from_numpy(0.02 * start + 0.001 * step * drift)
+        first = torch.from_numpy(1e-4 * np.roll(drift, step))
+        second = first.square() + 1e-7
+        states[i] = {"step": torch.tensor(100.0 * step), "exp_avg": first, "exp_avg_sq": second}
+    group = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "maximize": False, "params": [*states]}
+    return {"model": model, "optimizer": {"state": states, "param_groups": [group]}}
+
+
+def checkpoint(path: Path, step: int = 1, moments: bool = False) -> None:
     """As kfac-pytorch saves it. Each factor is a mixture of two, which drifts with the step."""
     import torch
 
@@ -100,15 +117,22 @@ def checkpoint(path: Path, step: int = 1) -> None:
         share = 0.5 + 0.4 * math.sin(step + i)
         mixed = share * covariance(width, 0) + (1 - share) * covariance(width, 1)
         layers.setdefault(layer, {})[side] = torch.from_numpy(mixed)
-    torch.save({"damping": 1e-3, "layers": layers}, path)
+    more = model_and_moments(step) if moments else {}
+    torch.save({"damping": 1e-3, "layers": layers} | more, path)
 
 
 def run(path: Path, checkpoints: int) -> None:
-    """Past the sixth they are links to the first six, so that all stay in the page cache."""
+    """Past the sixth they are links to the first six, so that all stay in the page cache.
+
+    A run of links has no model or moments, whose counters would then repeat.
+    """
     path.mkdir(exist_ok=True)
     for i in range(checkpoints):
         name = path / f"step_{i + 1}00.pt"
-        name.hardlink_to(path / f"step_{i % 6 + 1}00.pt") if i >= 6 else checkpoint(name, i + 1)
+        if i < 6:
+            checkpoint(name, i + 1, moments=checkpoints == 6)
+        else:
+            name.hardlink_to(path / f"step_{i % 6 + 1}00.pt")
 
 
 def plain_factors(path: Path, bases: bool) -> None:
@@ -161,6 +185,7 @@ MAKERS: dict[str, Callable[[Path], None]] = {
     "acts_x10.npy": lambda path: samples(path, (1280, 64, 56, 56), True),
     "acts_grads_x10.npy": lambda path: samples(path, (1280, 64, 56, 56), False),
     "checkpoint.pt": checkpoint,
+    "moments.pt": functools.partial(checkpoint, moments=True),
     "run": lambda path: run(path, 6),
     "run_x10": lambda path: run(path, 60),
     "factors.pt": lambda path: plain_factors(path, False),

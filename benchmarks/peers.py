@@ -147,6 +147,22 @@ def cholesky_loop(path, damping):
     return found
 
 
+def check_and_read(plain, with_moments):
+    """`kfac check` on the checkpoint without moments, and then one pass over the bytes they add."""
+    import os
+    import subprocess
+    import zlib
+
+    kfac = os.path.join(os.path.dirname(sys.executable), "kfac")
+    subprocess.run([kfac, "check", plain, "--damping", "1e-3"], check=True, capture_output=True)
+    checksum, block = 0, bytearray(2**21)
+    with open(with_moments, "rb") as stream:
+        stream.seek(os.path.getsize(plain))
+        while stream.readinto(block):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
 def cholesky_numpy(path, damping):
     return [
         np.linalg.cholesky(m + float(damping) * np.eye(len(m)))[-1, -1] > 0 for m in mapped(path)

@@ -99,6 +99,9 @@ LARGE = {
     "history": Job(
         "history run", {"history_torch run": 5, "history_mapped run": 1.5, "history_dots run": 0}
     ),
+    "check-moments": Job(
+        "check moments.pt --damping 1e-3", {"check_and_read checkpoint.pt moments.pt": 1}
+    ),
     "check-bases": Job(
         "check bases.pt --damping 1e-3", {"kfac check factors.pt --damping 1e-3": 1 / 1.3}
     ),

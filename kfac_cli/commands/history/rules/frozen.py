@@ -66,7 +66,8 @@ def _dated(case: RunCase, sign: Sign, interval: Interval) -> Sign:
     It does if it stops there, and is as high there as any other layer's.
     """
     old, new = interval
-    if old.counter and old.counter == new.counter == case.highest_counters[old.at]:
+    # SOAP does not count its first step, and may share a checkpoint with an Adam that does.
+    if old.counter and old.counter == new.counter >= case.highest_counters[old.at] - 1:
         return replace(sign, after=old.at)
     return sign
 
