@@ -14,7 +14,7 @@ from kfac_cli.sources.formats.foreign import ARRAY_EXTENSIONS
 # What a library writes into the folder of one checkpoint.
 SIGNATURE = re.compile(
     r"\.metadata(\.json)?|.*\.distcp"  # PyTorch's distributed checkpoints, and OLMo-core
-    r"|_METADATA|_CHECKPOINT_METADATA|orbax\.checkpoint"  # Orbax
+    r"|_METADATA|_CHECKPOINT_METADATA|orbax\.checkpoint|manifest\.ocdbt"  # Orbax and Levanter
     r"|trainer_state\.json|random_states_\d+\.pkl"  # the Trainer and accelerate
     r"|.*model_states\.pt|mp_rank_\d+(_\d+)*"  # DeepSpeed and Megatron
     r"|.*_sharded|(activation|gradient)_\w+\.safetensors"  # bergson and kronfluence

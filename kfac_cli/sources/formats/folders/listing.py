@@ -116,6 +116,9 @@ class _FolderWalk:
             self._add_orbax(folder)
             return
 
+        if "metadata.json" in files and self._add_levanter(folder, files):
+            return
+
         self.add_files(folder, files)
         for entry in entries:
             if entry.is_dir() and not entry.name.startswith("."):
@@ -137,6 +140,18 @@ class _FolderWalk:
         self._add_checkpoint(
             folder, lambda: Listing(orbax.read(folder.real_path, self.handles), objects=True)
         )
+
+    def _add_levanter(self, folder: _Subfolder, files: list[str]) -> bool:
+        """Add `folder` as one checkpoint if it is Levanter's, and return whether it is."""
+        from kfac_cli.sources.formats.folders import levanter
+
+        if not levanter.is_checkpoint(folder.real_path, files):
+            return False
+        self._add_checkpoint(
+            folder, lambda: Listing(levanter.read(folder.real_path, self.handles), objects=True)
+        )
+        self.add_files(folder, [name for name in files if name != levanter.DATABASE])
+        return True
 
     def _add_distributed(self, folder: _Subfolder, files: list[str]) -> list[str]:
         """Add the `torch.distributed.checkpoint` among `files`, if any, and return its files."""

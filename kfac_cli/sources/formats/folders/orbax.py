@@ -25,19 +25,14 @@ KEPT_REGIONS = 2
 
 def read(folder: str, handles: Handles) -> Node:
     """Return the arrays of the Orbax checkpoint `folder`, by their keys in the saved tree."""
-    try:
-        import tensorstore  # noqa: F401
-    except ImportError:
-        raise SourceError(
-            "it is from Orbax. To read it, install kfac-cli with the extra jax."
-        ) from None
+    require_tensorstore("Orbax")
     index = File.at(os.path.join(folder, METADATA))
     require_header(index.size)
     with open(index.path, "rb") as stream:
         metadata = json.load(stream)
     leaves = metadata["tree_metadata"]
     require_count(len(leaves))
-    stored_bytes = _bytes_under(folder)
+    stored_bytes = bytes_under(folder)
     tree = Node()
     for leaf in leaves.values():
         keys = [str(key["key"]) for key in leaf["key_metadata"]]
@@ -46,14 +41,24 @@ def read(folder: str, handles: Handles) -> Node:
         if description.get("skip_deserialize") or description["value_type"] == "string":
             continue
         try:
-            spec = _spec(os.path.dirname(index.path), ".".join(keys), metadata)
-            node.add("", _array(handles, index, spec, stored_bytes))
+            spec = array_spec(os.path.dirname(index.path), ".".join(keys), metadata)
+            node.add("", zarr_array(handles, index, spec, stored_bytes))
         except Exception as error:
             node.add("", Unreadable(cause(error)))
     return tree
 
 
-def _bytes_under(folder: str) -> int:
+def require_tensorstore(library: str) -> None:
+    """Raise SourceError, which names the `library` that wrote a checkpoint, if it is missing."""
+    try:
+        import tensorstore  # noqa: F401
+    except ImportError:
+        raise SourceError(
+            f"it is from {library}. To read it, install kfac-cli with the extra jax."
+        ) from None
+
+
+def bytes_under(folder: str) -> int:
     """Return the total size of the files under `folder`."""
     total = 0
     for subfolder, _, names in os.walk(folder):
@@ -61,7 +66,7 @@ def _bytes_under(folder: str) -> int:
     return total
 
 
-def _spec(folder: str, name: str, metadata: dict[str, Any]) -> str:
+def array_spec(folder: str, name: str, metadata: dict[str, Any]) -> str:
     """Return the JSON that tells tensorstore where and how the array `name` is stored."""
     # OCDBT is a database that holds all arrays. Without it, each has a folder of its own.
     has_manifest = os.path.exists(os.path.join(folder, "manifest.ocdbt"))
@@ -86,7 +91,7 @@ def _open(spec: str) -> Any:
     return tensorstore.open(json.loads(spec), read=True, write=False).result(OPEN_TIMEOUT_SECONDS)
 
 
-def _array(handles: Handles, index: File, spec: str, stored_bytes: int) -> Content:
+def zarr_array(handles: Handles, index: File, spec: str, stored_bytes: int) -> Content:
     """Return the array at `spec`, in a checkpoint that takes `stored_bytes` in all."""
     opened = _open(spec)
     dtype = opened.dtype.name

@@ -8,6 +8,7 @@ from kfac_cli.model.store import Store
 from kfac_cli.model.tree import Node
 from kfac_cli.sources.layouts.models import PARAMETER
 from kfac_cli.sources.layouts.optimisers import by_field, by_parameter
+from kfac_cli.sources.layouts.optimisers.ranks import without_other_ranks
 from kfac_cli.sources.layouts.optimisers.saved import SavedParameter
 from kfac_cli.sources.layouts.reader import LayoutReader, Taken
 
@@ -48,7 +49,7 @@ def find_optimisers(
     for parameter in found.parameters:
         found.arrays.update(_arrays_under([*parameter.state.values(), parameter.weight or Node()]))
     _add_unknown_optax(found, store.tree, layouts)
-    return found
+    return found._replace(parameters=without_other_ranks(found.parameters))
 
 
 def _add_pytorch(
