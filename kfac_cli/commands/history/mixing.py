@@ -43,6 +43,9 @@ def _evidence(run: Run, upheavals: Collection[int]) -> str | None:
     """
     for at, (old, new) in enumerate(pairwise(run.checkpoints), 1):
         both = f"{old.source} and {new.source}"
+        # Without its model, a checkpoint's layers have no names to be told by.
+        if not new.shares_layers and (old.lacks or new.lacks):
+            continue
         # A checkpoint from before the first step, or of the model alone, has no optimiser's state.
         if old.libraries and new.libraries and old.libraries != new.libraries:
             return f"{both} were written by different optimisers"

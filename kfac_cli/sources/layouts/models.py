@@ -18,6 +18,7 @@ MODEL_KEY = re.compile(r"(\w*_)?(model|net|network)(_state)?(_dict|_\d+)?(\.\w+)
 # The step in a file's name, as in nanochat's `optim_000050_rank0.pt`. A shorter number may count
 # ranks or optimisers.
 STEP = re.compile(r"(?<=[_-])\d{3,}")
+RANK = re.compile(r"(?<![a-z])(?:rank|shard)[-_=]?\d+", re.I)
 # What wrappers put in front of a module's names.
 WRAPPER = re.compile(r"^(module\.|_orig_mod\.)+")
 
@@ -73,11 +74,13 @@ def weight_named(models: Iterable[Model], name: str) -> Node | None:
 
 
 def _model_files(file: Node) -> list[Node]:
-    """Return the neighbours of `file` with "model" in their names: those of its step, if any."""
+    """Return the neighbours of `file` with "model" in their names, of its step and rank if any."""
     named = [node for node in file.parent if node is not file and "model" in node.key.lower()]
-    step = STEP.findall(file.key)
-    of_same_step = [node for node in named if step and STEP.findall(node.key) == step]
-    return of_same_step or named
+    for mark in STEP, RANK:
+        own = mark.findall(file.key)
+        alike = [node for node in named if own and mark.findall(node.key) == own]
+        named = alike or named
+    return named
 
 
 def _models_under(top: Node, states: Node) -> list[Model]:

@@ -206,6 +206,16 @@ def test_ranks_hold_parts_or_replicas(is_replicated):
     assert (result.findings[0].rule, result.first_bad, result.last_good) == ("non-finite", 40, 30)
 
 
+def test_each_rank_s_optimiser_finds_its_own_replica_of_the_model():
+    for step, saved in unrecorded().items():
+        for rank in range(2):
+            put(f"run/model_{step}_rank{rank}.pt", saved["model"])
+            put(f"run/optim_{step}_rank{rank}.pt", saved["optimizer"])
+    rows = k.history("run", layers=True).rows
+    assert len(rows) == len(STEPS) * 2 * 3
+    assert all(row["trace"] and row["weight_norm"] for row in rows)
+
+
 def test_one_rank_does_not_lack_another_s_parameters():
     save_on_two_ranks(unrecorded())
     with Sources() as opened:
@@ -415,6 +425,31 @@ def test_olmo_core_s_folder_is_one_checkpoint():
         for rank in range(2):
             put(f"run/step{step}/train/rank{rank}.pt", {"global_step": step})
     assert [x.text for x in planned("run")] == [f"run/step{step}" for step in STEPS]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_flattened", [False, True])
+def test_adam_in_distributed_checkpoints(torch, is_flattened):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
+
+    torch.manual_seed(0)
+    model = torch.nn.ModuleDict({"fc": torch.nn.Linear(5, 3)})
+    optimiser = torch.optim.AdamW(model.parameters())
+    options = StateDictOptions(flatten_optimizer_state_dict=is_flattened)
+    for epoch in range(2):
+        for _ in range(10):
+            optimiser.zero_grad()
+            model.fc(torch.randn(8, 5)).square().mean().backward()
+            optimiser.step()
+        state = get_optimizer_state_dict(model, optimiser, options=options)
+        saved = {"model": model.state_dict(), "optim": state}
+        checkpoint.save(saved, checkpoint_id=f"run/epoch_{epoch}/model_and_optim")
+    rows = k.history("run", layers=True).rows
+    assert sorted((row["step"], row["layer"]) for row in rows) == [
+        (step, name) for step in (10, 20) for name in ("fc.bias", "fc.weight")
+    ]
+    assert all(row["weight_norm"] for row in rows)
 
 
 def test_epochs_stand_in_where_no_step_is_saved(kfac):

@@ -1,11 +1,9 @@
 """Optimisers that are saved in a file for each rank, which holds a part of the state or all."""
 
-import re
 from collections.abc import Sequence
 
+from kfac_cli.sources.layouts.models import RANK
 from kfac_cli.sources.layouts.optimisers.saved import SavedParameter
-
-RANK = re.compile(r"(?<![a-z])(rank|shard)[-_=]?\d+", re.I)
 
 
 def without_other_ranks(parameters: Sequence[SavedParameter]) -> list[SavedParameter]:
