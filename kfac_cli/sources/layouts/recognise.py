@@ -184,8 +184,8 @@ def _readers(store: Store, options: ReadOptions) -> Iterator[tuple[Layout, Layou
 
 
 def _count_structures(file: Node) -> int:
-    """Return how many layouts `file` shows, and how many optimisers with a list of groups."""
-    optimisers = [node for node in file.holding("state") if node["param_groups/0/params"]]
+    """Return how many layouts `file` shows, and how many of PyTorch's optimisers."""
+    optimisers = [node for node in file.holding("state") if node["param_groups"].children]
     return len(_layouts_in(file)) + len(optimisers)
 
 
