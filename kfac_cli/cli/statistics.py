@@ -58,18 +58,19 @@ def grouped(input: Input, grads: Grads, options: GroupedOptions, view: Viewing) 
 
 
 def bn_stats(input: Input, options: BnStatsOptions, view: Viewing) -> int:
-    """Each channel's mean and variance, as batch norm takes them.
+    """Each channel's mean and variance, and with --grads its curvature.
 
     \b
     Formula: mean = sum(x) / samples, var = sum((x - mean)^2) / samples + eps
+             F = mean_n [u, w]^T [u, w], with u = sum_t g xhat, w = sum_t g
     Shapes:  [samples, C] or [N, C, H, W] gives mean [C] and var [C], which a
-             .npy holds as two rows.
+             .npy holds as two rows. F is [C, 2, 2].
     Example: kfac bn-stats input.npy --eps 1e-5 -o stats.h5
     """
     from kfac_cli.commands.reference import bn_stats as command
 
     run = partial(command.bn_stats, input, options, COMMAND_LINE)
-    return show(view, command.COLUMNS, run, options.output)
+    return show(view, command.columns(options), run, options.output)
 
 
 def factors(

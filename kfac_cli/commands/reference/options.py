@@ -71,20 +71,29 @@ class GroupedOptions(ConvStatOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BnStatsOptions(Channels, AsStored, Writing, Cores):
-    """The options of `bn-stats`."""
+class GradScaling(Options):
+    """What makes the gradients those of the summed loss."""
 
-    eps: float = declare(0.0, "Added to the variance.", metavar="E", least=0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class FactorsOptions(LayerOrRecording, Writing, Cluster):
-    """The options of `factors`."""
-
-    normalize: Normalize = declare(Normalize.SAMPLES, "What to divide by.")
     grad_scale: float = declare(
         1.0, "Multiply the gradients first: N for a mean loss.", metavar="S"
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BnStatsOptions(GradScaling, Channels, AsStored, Writing, Cores):
+    """The options of `bn-stats`."""
+
+    eps: float = declare(0.0, "Added to the variance.", metavar="E", least=0)
+    grads: str | None = declare(
+        None, "The gradients of the layer's outputs, for its curvature.", metavar="GRADS"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FactorsOptions(GradScaling, LayerOrRecording, Writing, Cluster):
+    """The options of `factors`."""
+
+    normalize: Normalize = declare(Normalize.SAMPLES, "What to divide by.")
     approximation: Approximation = declare(
         Approximation.EXPAND, "What a sample is: a position, or a whole example."
     )
