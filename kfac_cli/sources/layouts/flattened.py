@@ -21,16 +21,25 @@ LISTED = re.compile(r'\[("[^"\\]*"|\d{1,9})(, ("[^"\\]*"|\d{1,9}))*\]')
 
 
 def nest(file: Node, count_layouts: Callable[[Node], int]) -> None:
-    """Split the flattened keys under `file` in place, if `count_layouts` then finds more layouts.
+    """Split the flattened keys under `file` in place, if that shows more layouts or optimisers.
 
-    Arrays keep the names that they were saved under, unless the format recorded their route.
+    Arrays keep the names that they were saved under. Only where it shows a library's layout, and
+    the format recorded their routes, do they go by their new paths.
     """
     if not any(node.route or _are_flat(_keys_under(node)) for node in file.walk()):
         return
     nested = file.blank()
-    _copy_nested(file, nested, renamed=False)
+    _copy_nested(file, nested, renamed=False, by_route=True)
     if count_layouts(nested) > count_layouts(file):
         file.adopt(nested)
+    elif _count_optimisers(nested) > _count_optimisers(file):
+        nested = file.blank()
+        _copy_nested(file, nested, renamed=False, by_route=False)
+        file.adopt(nested)
+
+
+def _count_optimisers(file: Node) -> int:
+    return sum(bool(node["param_groups"].children) for node in file.holding("state"))
 
 
 def _keys_under(node: Node) -> list[str]:
@@ -51,10 +60,11 @@ def _are_flat(keys: list[str]) -> bool:
     return bool(in_optimiser) and not ends_in_parameter
 
 
-def _copy_nested(node: Node, target: Node, renamed: bool) -> None:
+def _copy_nested(node: Node, target: Node, renamed: bool, by_route: bool) -> None:
     """Copy `node` to `target`, with a level for each part of a flattened key.
 
-    An array takes the path of its new place if it is `renamed`, and otherwise keeps its own.
+    An array takes the path of its new place if it is `renamed`, and otherwise keeps its own. With
+    `by_route`, all that lies under a key with a route is renamed.
     """
     if node.content is not None:
         target = target.add("", node.content)
@@ -70,7 +80,8 @@ def _copy_nested(node: Node, target: Node, renamed: bool) -> None:
         keys = _saved_keys(child)
         if is_flattened:
             keys = [part for key in keys for part in _split(key, parameters)]
-        _copy_nested(child, target.make("/".join(keys)), renamed or bool(child.route))
+        is_renamed = renamed or (by_route and bool(child.route))
+        _copy_nested(child, target.make("/".join(keys)), is_renamed, by_route)
 
 
 def _saved_keys(node: Node) -> Sequence[str]:

@@ -170,7 +170,7 @@ def _readers(store: Store, options: ReadOptions) -> Iterator[tuple[Layout, Layou
 
     checkpoints = [node for node in tree.walk() if node.file and node.file.objects]
     for file in checkpoints:
-        flattened.nest(file, _count_structures)
+        flattened.nest(file, lambda nested: len(_layouts_in(nested)))
         matches = _layouts_in(file)
         for layout, root in matches:
             # Two optimisers in one checkpoint are told apart by their paths.
@@ -181,12 +181,6 @@ def _readers(store: Store, options: ReadOptions) -> Iterator[tuple[Layout, Layou
         for layout in IN_FOLDERS:
             for root in layout.find(tree):
                 yield layout, reader_at(root, scope=root, home=root)
-
-
-def _count_structures(file: Node) -> int:
-    """Return how many layouts `file` shows, and how many of PyTorch's optimisers."""
-    optimisers = [node for node in file.holding("state") if node["param_groups"].children]
-    return len(_layouts_in(file)) + len(optimisers)
 
 
 def _layouts_in(file: Node) -> list[tuple[Layout, Node]]:

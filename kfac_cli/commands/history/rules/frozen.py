@@ -67,7 +67,7 @@ def _dated(case: RunCase, sign: Sign, interval: Interval) -> Sign:
     """
     old, new = interval
     # SOAP does not count its first step, and may share a checkpoint with an Adam that does.
-    if old.counter and old.counter == new.counter >= case.highest_counters[old.at] - 1:
+    if old.counter and new.counter == old.counter >= case.highest_counters[old.at] - 1:
         return replace(sign, after=old.at)
     return sign
 

@@ -52,7 +52,10 @@ def _weights(snapshot: Snapshot, parameters: Sequence[Layer]) -> dict[str, Entry
 
     optax files a moment under its weight's own name, so by that alone it would be one.
     """
-    moments = {x for p in parameters if p.moments for x in (*p.moments.judged, *p.moments.rest)}
+    moments: set[Entry | None] = set()
+    for layer in parameters:
+        if layer.moments:
+            moments.update([*layer.moments.judged, *layer.moments.rest, layer.moments.counter])
     weights = {name: entry for name, entry in snapshot.weights.items() if entry not in moments}
     known = set(weights.values())
     for layer in parameters:

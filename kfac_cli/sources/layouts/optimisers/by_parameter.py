@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from kfac_cli.model.arrays import Shape
 from kfac_cli.model.tree import Node
@@ -13,32 +12,13 @@ from kfac_cli.sources.layouts.optimisers.keys import FIRST, KNOWN, SECOND, plain
 from kfac_cli.sources.layouts.optimisers.saved import SavedParameter
 from kfac_cli.sources.layouts.reader import LayoutReader
 
-# `optimizer.param_groups.fc1.weight.lr`, as `get_optimizer_state_dict` flattens a group.
-FLAT_RATE = re.compile(r"(?P<prefix>(?:.*\.)?)param_groups\.(?P<parameter>.+)\.lr")
 
-
-class Place(NamedTuple):
-    """An optimiser's state dict, and the file that holds it."""
-
-    root: Node  # for a flattened one, a nested copy
-    file: Node
-
-
-def find(tree: Node) -> Iterator[Place]:
-    """Yield each optimiser under `tree`."""
-    for node in tree.walk():
-        if not node.children:
-            continue
-        if _is_optimiser(node):
-            yield Place(node, node.top)
-        prefixes = {match["prefix"] for child in node if (match := _flat_rate(child.key))}
-        for prefix in sorted(prefixes):
-            yield Place(_nested(node, prefix), node.top)
+def find(tree: Node) -> Iterator[Node]:
+    """Yield the state dict of each optimiser under `tree`."""
+    return filter(_is_optimiser, tree.holding("state"))
 
 
 def _is_optimiser(node: Node) -> bool:
-    if "state" not in node.children:
-        return False
     if node["param_groups"].children:
         return True
     # A format for arrays alone drops the groups, and then only the keys can tell.
@@ -46,30 +26,6 @@ def _is_optimiser(node: Node) -> bool:
     return any(
         "exp_avg" in state.children or "momentum_buffer" in state.children for state in states
     )
-
-
-def _flat_rate(key: str) -> re.Match[str] | None:
-    return FLAT_RATE.fullmatch(key) if key.endswith(".lr") else None
-
-
-def _nested(container: Node, prefix: str) -> Node:
-    """Return the optimiser whose flattened keys in `container` start with `prefix`, as a tree.
-
-    It shares the arrays with `container`, which stays as it is.
-    """
-    matches = filter(None, (_flat_rate(child.key) for child in container))
-    names = {match["parameter"] for match in matches if match["prefix"] == prefix}
-    root = container.blank().make(prefix.rstrip(".") or "optimizer")
-    for child in container:
-        if not child.key.startswith(prefix):
-            continue
-        section, _, rest = child.key.removeprefix(prefix).partition(".")
-        # A parameter's own name has dots too, so it is the longest start that has a group.
-        cuts = [dot.start() for dot in re.finditer(r"\.", rest) if rest[: dot.start()] in names]
-        if section in ("state", "param_groups") and cuts:
-            key = rest[cuts[-1] + 1 :].replace(".", "/")
-            root.make(f"{section}/{rest[: cuts[-1]]}/{key}").graft(child)
-    return root
 
 
 def read(reader: LayoutReader, known_names: Mapping[Node, str]) -> Iterator[SavedParameter]:

@@ -55,11 +55,11 @@ def find_optimisers(
 def _add_pytorch(
     found: Optimisers,
     store: Store,
-    saved: by_parameter.Place,
+    root: Node,
     names: Sequence[str] | None,
     known_names: Mapping[Node, str],
 ) -> None:
-    reader = LayoutReader(store.address.text, saved.root, saved.file, saved.root, Taken(), names)
+    reader = LayoutReader(store.address.text, root, root.top, root, Taken(), names)
     found.parameters.extend(by_parameter.read(reader, known_names))
     found.sizes.append(reader.parameter_count)
     for model in reader.models:
