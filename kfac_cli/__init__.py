@@ -35,7 +35,18 @@ if TYPE_CHECKING:
         symmetrize,
         trace,
     )
-    from kfac_cli.diagnoses import check, compare, condition, history, inspect, load, spectrum
+    from kfac_cli.diagnoses import (
+        check,
+        compare,
+        condition,
+        factors,
+        fisher,
+        history,
+        inspect,
+        load,
+        regularize,
+        spectrum,
+    )
     from kfac_cli.report.content import Finding
     from kfac_cli.report.result import Result
 
@@ -61,6 +72,8 @@ __all__ = [
     "diag_matrix",
     "eigenvalue_regularization",
     "exponential_moving_average",
+    "factors",
+    "fisher",
     "frobenius_norm",
     "grouped_conv_kfac",
     "history",
@@ -70,6 +83,7 @@ __all__ = [
     "load",
     "matrices_approx_equal",
     "precondition",
+    "regularize",
     "spectrum",
     "symmetrize",
     "trace",
@@ -83,9 +97,12 @@ _HOMES = {
     "check": "diagnoses",
     "compare": "diagnoses",
     "condition": "diagnoses",
+    "factors": "diagnoses",
+    "fisher": "diagnoses",
     "history": "diagnoses",
     "inspect": "diagnoses",
     "load": "diagnoses",
+    "regularize": "diagnoses",
     "spectrum": "diagnoses",
 }
 _SUBMODULES = "testing", "torch"

@@ -22,6 +22,11 @@ from kfac_cli.commands.measure.options import (
     LoadOptions,
     SpectrumOptions,
 )
+from kfac_cli.commands.reference import factors as factors_command
+from kfac_cli.commands.reference import fisher as fisher_command
+from kfac_cli.commands.reference.options import FactorsOptions, FisherOptions
+from kfac_cli.commands.transform import regularize as regularize_command
+from kfac_cli.commands.transform.options import RegularizeOptions
 from kfac_cli.model.arrays import Array
 from kfac_cli.options.declare import Options
 from kfac_cli.report.result import Result
@@ -96,6 +101,30 @@ def condition(*sources: Source, **keywords: Any) -> Result:
 def spectrum(*sources: Source, **keywords: Any) -> Result:
     """Give the rank, log-determinant and so on of each factor or layer, from its eigenvalues."""
     return spectrum_command.spectrum(sources, SpectrumOptions(**keywords), LIBRARY)
+
+
+@takes(FactorsOptions)
+def factors(source: Source, grads: Source | None = None, **keywords: Any) -> Result:
+    """Work out A [in, in] and G [out, out], and give them by name in the result's `arrays`.
+
+    `source` is a recording or, with `grads`, one layer's inputs. A list of arrays is its batches.
+    """
+    return factors_command.factors(source, grads, FactorsOptions(**keywords), LIBRARY)
+
+
+@takes(FisherOptions)
+def fisher(source: Source, grads: Source | None = None, **keywords: Any) -> Result:
+    """Give the distance of K-FAC and its kin from each layer's empirical Fisher.
+
+    `source` and `grads` are as for `factors`.
+    """
+    return fisher_command.fisher(source, grads, FisherOptions(**keywords), LIBRARY)
+
+
+@takes(RegularizeOptions)
+def regularize(source: Source, **keywords: Any) -> Result:
+    """Damp and clamp the factors, and give them and a copy of the rest in the result's `arrays`."""
+    return regularize_command.regularize(source, RegularizeOptions(**keywords), LIBRARY)
 
 
 @takes(LoadOptions)

@@ -53,14 +53,17 @@ class Writer:
         inputs: Sequence[Snapshot],
         kept: Collection[str] = (),
         from_samples: bool = False,
+        hold: bool = False,
     ) -> None:
         """Raise OutputError if the arrays `names`, made from `inputs`, could not be written.
 
         `kept` are those of `names` that are at the destination already, and stay as they are.
         A layer that is read from the destination keeps its derived arrays, unless the result is
-        made `from_samples`, and so owes nothing to that layer.
+        made `from_samples`, and so owes nothing to that layer. With `hold`, the result also gets
+        the arrays and their attributes, whether or not they are written.
         """
         self.output = output
+        self.hold = hold
         self.destination = destination_of(output)
         self.single = len(names) == 1
         # All the names below are as in the file, which `place` gives.
@@ -107,15 +110,51 @@ class Writer:
         With no destination they are still made, since making them fills in the result's rows.
         """
         parameters = dict(result.parameters)
+        arrays: dict[str, Array] = {}
+        items = self._noted(items, result, arrays)
+        remarks: list[Remark] = []
         if self.destination is None:
             for _ in items:
                 pass
-            note = f"nothing was written. Add {option('output', 'FILE')} to save the result."
-            remarks: list[Remark] = [Message("note", note)]
+            if not self.hold:
+                note = f"nothing was written. Add {option('output', 'FILE')} to save the result."
+                remarks.append(Message("note", note))
         else:
-            remarks = self._write(self.destination, result, items)
+            remarks = self._write(self.destination, items)
             parameters["output"] = self.output.output
-        return replace(result, parameters=parameters, remarks=[*result.remarks, *remarks])
+        result = replace(result, parameters=parameters, remarks=[*result.remarks, *remarks])
+        if not self.hold:
+            return result
+        return replace(result, arrays=arrays, attributes=self._attributes_by_name(arrays))
+
+    def _noted(self, items: Items, result: Result, arrays: dict[str, Array]) -> Items:
+        """Yield the `items` that are to be written, once each new one's origin is recorded.
+
+        With `hold`, put all their values in `arrays`.
+        """
+        for name, item in items:
+            place = self.place(name)
+            if not isinstance(item, LazyArray | NotNumbers):
+                self._record_origin(place, result)
+                if self.hold:
+                    arrays[name] = item
+            elif self.hold and isinstance(item, LazyArray):
+                arrays[name] = np.array(item.read())  # a copy, as it may be the caller's own
+            if place not in self.kept:
+                yield name, item
+
+    def _attributes_by_name(self, names: Collection[str]) -> dict[str, dict[str, Any]]:
+        """Return the attributes of the arrays `names` and of their groups, by those names."""
+        by_name = {}
+        for name in names:
+            keys = name.split("/")
+            for depth in range(len(keys) + 1):
+                path = "/".join(keys[:depth])
+                # A single array takes its group's place, and with it that group's attributes.
+                is_displaced = path != name and self.place(path) == self.place(name)
+                if self.place(path) in self.attributes and not is_displaced:
+                    by_name[path] = self.attributes[self.place(path)]
+        return by_name
 
     def _require_no_layer_replaced(self, destination: Destination) -> None:
         """Raise OutputError if new factors would remove the rest of a layer that kfac wrote."""
@@ -126,7 +165,7 @@ class Writer:
                 f"{option('force', True)} to replace it."
             )
 
-    def _write(self, destination: Destination, result: Result, items: Items) -> list[Remark]:
+    def _write(self, destination: Destination, items: Items) -> list[Remark]:
         """Write `items`, and return the remarks on them and on what the file held before."""
         written: list[str] = []
         earlier = Earlier(replaced=[], out_of_date=[], others=[])
@@ -138,7 +177,6 @@ class Writer:
                 if isinstance(item, LazyArray | NotNumbers):
                     yield place, item
                 else:
-                    self._record_origin(place, result)
                     yield place, InMemory(item)
 
         def obsolete() -> list[str]:

@@ -1,9 +1,12 @@
 """What a command returns, to the command line and to Python alike."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-from kfac_cli.errors import KfacError
+from kfac_cli.errors import InvalidParameterError, KfacError
+from kfac_cli.model.arrays import Array
+from kfac_cli.model.held import Held
 from kfac_cli.report.content import Report, Row
 from kfac_cli.report.data import document
 from kfac_cli.spelling import as_flags, as_keywords
@@ -13,9 +16,22 @@ from kfac_cli.spelling import as_flags, as_keywords
 class Result(Report):
     """A report that can show itself.
 
-    `passed`, `rows`, `findings`, `skipped`, `errors` and `to_dict()` are public. So are
+    `passed`, `rows`, `findings`, `skipped`, `errors`, `arrays` and `to_dict()` are public. So are
     `first_bad`, `last_good`, `last_good_source` and `changes`, which only `history` sets.
     """
+
+    # What `output` would save, by name. The command line streams these, and leaves both empty.
+    arrays: Mapping[str, Array] = field(default_factory=dict, compare=False)
+    attributes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False)
+
+    def kfac_source(self) -> Held:
+        """Return what another command reads when it is given this result as a source."""
+        if not self.arrays:
+            reasons = "".join(f" {error}" for error in self.errors[:1])
+            raise InvalidParameterError(
+                f"this result of {self.command} has no arrays, so it is no source.{reasons}"
+            )
+        return Held(self.command, self.arrays, self.attributes)
 
     def __bool__(self) -> bool:
         """Return `passed`, so that `assert result` fails when the command would."""
@@ -63,6 +79,12 @@ class Result(Report):
         from kfac_cli.report.table import as_text
 
         return as_text(self.spelt(as_keywords))
+
+    def _repr_html_(self) -> str:
+        """Return what a notebook shows."""
+        from kfac_cli.report.notebook import as_html
+
+        return as_html(self.spelt(as_keywords))
 
     def __repr__(self) -> str:
         tally = f"{len(self.rows)} rows, {len(self.findings)} findings"

@@ -88,7 +88,7 @@ def _write_summary(page: Page, report: Report) -> None:
 
 def _write_rows(page: Page, report: Report) -> None:
     """Write a table for each source, or a single row as a list."""
-    columns = _shown_columns(report)
+    columns = shown_columns(report)
     by_source = itertools.groupby(report.rows, lambda row: row.get("source"))
     sections = [list(rows) for _, rows in by_source]
     # One table serves many files that each hold one array.
@@ -104,7 +104,7 @@ def _write_rows(page: Page, report: Report) -> None:
             write_grid(page, columns, rows)
 
 
-def _shown_columns(report: Report) -> list[Column]:
+def shown_columns(report: Report) -> list[Column]:
     """Return the titled columns that say something. The source stands above its table instead."""
     hidden = {"source"}
     if all((row.get("layer") or "") in row.get("name", "") for row in report.rows):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kfac_cli.errors import InvalidParameterError, KfacError, NothingFoundError, SourceError
+from kfac_cli.model.held import is_holder
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.store import Address, Bundle, Handles
 from kfac_cli.options.config import Config
@@ -21,7 +22,7 @@ from kfac_cli.sources.layouts.declared import Declared
 from kfac_cli.spelling import option
 from kfac_cli.text import count, some
 
-# An address, an array, a mapping or list of arrays, or an object with `state_dict()`.
+# An address, an array, a mapping or list of arrays, a Holder, or an object with `state_dict()`.
 Source = Any
 # Of an optimiser's parameters: the names themselves, or a file with one on each line.
 Names = FilePath | Sequence[str] | None
@@ -54,8 +55,9 @@ class Sources(ExitStack):
 
     def one(self, source: Source, label: str = "") -> Snapshot:
         """Open a source that must be one file, folder or object. An object goes by `label`."""
-        if not _is_address(source):
-            return self._object(source, label or type(source).__name__)
+        if not is_address(source):
+            kind = source.kfac_source().label if is_holder(source) else type(source).__name__
+            return self._object(source, label or kind)
         addresses = resolve(os.fspath(source))
         if len(addresses) > 1:
             paths = some(address.path for address in addresses)
@@ -63,6 +65,15 @@ class Sources(ExitStack):
                 f"{source} matches {len(addresses)} files ({paths}), but one source is needed here."
             )
         return self.at(addresses[0])
+
+    def batches(self, source: Source, label: str) -> list[Snapshot]:
+        """Open each file of a glob, each array of a list, or else the one source."""
+        if is_address(source):
+            return [self.at(address) for address in resolve(os.fspath(source))]
+        is_list = isinstance(source, list | tuple) and len(source) > 0
+        if is_list and all(hasattr(item, "shape") or is_address(item) for item in source):
+            return [self.one(item, label) for item in source]
+        return [self.one(source, label)]
 
     def many(self, sources: Sequence[Source]) -> tuple[list[Snapshot], list[Remark]]:
         """Return the sources that can be opened, and remarks on them and on those that cannot.
@@ -78,7 +89,7 @@ class Sources(ExitStack):
             name = source if isinstance(source, str) else f"<{type(source).__name__}>"
             addresses: Sequence[Address] = ()
             with _noting_failure(name, failures):
-                if _is_address(source):
+                if is_address(source):
                     addresses = resolve(os.fspath(source))
                 else:
                     snapshots.append(self.one(source))
@@ -126,7 +137,7 @@ def _parameter_names(given: Any) -> list[str] | None:
     """Return the names given, or those on the lines of the file at that path."""
     if given is None:
         return None
-    if not _is_address(given):
+    if not is_address(given):
         return [str(name) for name in given]
     try:
         lines = Path(given).read_text(encoding="utf-8-sig").splitlines()
@@ -141,13 +152,14 @@ def _parameter_names(given: Any) -> list[str] | None:
 def spread(sources: Iterable[Source]) -> Iterator[Source]:
     """Yield each source. A list of paths is so many sources, where a list of arrays is one."""
     for source in sources:
-        if isinstance(source, list | tuple) and source and all(map(_is_address, source)):
+        if isinstance(source, list | tuple) and source and all(map(is_address, source)):
             yield from source
         else:
             yield source
 
 
-def _is_address(source: Source) -> bool:
+def is_address(source: Source) -> bool:
+    """Return whether `source` names a file, and is no object in memory."""
     return isinstance(source, str | os.PathLike)
 
 

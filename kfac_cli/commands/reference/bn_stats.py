@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kfac_cli.commands.reference.layer import describe_input, require_filled
+from kfac_cli.commands.reference.layer import describe_input, open_partners, require_filled
 from kfac_cli.commands.reference.options import BnStatsOptions
 from kfac_cli.errors import InvalidParameterError
 from kfac_cli.model.arrays import Floats
-from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.numerics.precision import narrow
 from kfac_cli.output.writer import Writer, destination_of, written_type
 from kfac_cli.report.content import Column, Row
@@ -20,8 +19,6 @@ from kfac_cli.samples.factors import require_grad_scale
 from kfac_cli.samples.moments import moment_tasks
 from kfac_cli.samples.norms import CURVATURE, ByChannel, NormSamples, norm_batch
 from kfac_cli.samples.pairing import channel_samples
-from kfac_cli.sources.formats.address import resolve
-from kfac_cli.sources.formats.batches import pair_addresses
 from kfac_cli.sources.opening import Sources
 from kfac_cli.spelling import option
 from kfac_cli.text import count, some
@@ -46,7 +43,10 @@ def bn_stats(inputs: str, options: BnStatsOptions, runtime: Runtime) -> Result:
     _require_usable_scale(options)
     workers = Workers(options.jobs, runtime=runtime)
     with Sources(options.raw) as sources:
-        input_files, grad_files = _open_batches(sources, inputs, options.grads)
+        input_files = sources.batches(inputs, "inputs")
+        grad_files = []
+        if options.grads is not None:
+            grad_files = open_partners(sources, inputs, len(input_files), options.grads, "grads")
         arrays = [snapshot.single().array for snapshot in input_files]
         grads = [snapshot.single().array for snapshot in grad_files]
         samples = [channel_samples(array, options.channel_axis) for array in arrays]
@@ -94,16 +94,6 @@ def _require_usable_scale(options: BnStatsOptions) -> None:
     require_grad_scale(options.grad_scale)
     if options.grads is None and options.grad_scale != 1:
         raise InvalidParameterError(f"{option('grad_scale')} needs {option('grads')}.")
-
-
-def _open_batches(
-    sources: Sources, inputs: str, grads: str | None
-) -> tuple[list[Snapshot], list[Snapshot]]:
-    """Return each batch's file of inputs, and its file of gradients if there are any."""
-    if grads is None:
-        return [sources.at(address) for address in resolve(inputs)], []
-    pairs = pair_addresses(inputs, grads)
-    return [sources.at(first) for first, _ in pairs], [sources.at(second) for _, second in pairs]
 
 
 def _saved_names(options: BnStatsOptions) -> list[str]:

@@ -22,7 +22,7 @@ from kfac_cli.runtime.workers import Workers
 from kfac_cli.samples.embedding import EmbeddingSamples
 from kfac_cli.samples.factors import CORRECTED, Method, require_grad_scale
 from kfac_cli.samples.statistics import LayerSamples
-from kfac_cli.sources.opening import Sources
+from kfac_cli.sources.opening import Source, Sources, is_address
 from kfac_cli.spelling import option
 from kfac_cli.text import count, join
 
@@ -67,7 +67,9 @@ class LayerFactors(NamedTuple):
     counts: Row  # samples, examples and locations
 
 
-def factors(source: str, grads: str | None, options: FactorsOptions, runtime: Runtime) -> Result:
+def factors(
+    source: Source, grads: Source | None, options: FactorsOptions, runtime: Runtime
+) -> Result:
     """Return a row for each factor, A [in, in] and G [out, out], and save them if asked to.
 
     `source` is a recording if `grads` is None, and else the inputs of one layer.
@@ -78,14 +80,21 @@ def factors(source: str, grads: str | None, options: FactorsOptions, runtime: Ru
     if grads is None:
         with Sources(raw=True) as sources:
             recording = open_recording(sources, source, options, method.tasks)
-            return _of_recording(source, recording, method, options, workers)
+            address = str(source) if is_address(source) else recording.snapshot.source
+            return _of_recording(address, recording, method, options, workers, runtime)
 
     require_no_globs(options.select, options.exclude)
     with Sources(options.raw) as sources:
         opened = open_layer(sources, source, grads, options, options.groups)
         layer = opened.samples
         divisors = layer.divisors(method.normalize, method.reduce)
-        writer = Writer(options, method.names(layer), opened.snapshots, from_samples=True)
+        writer = Writer(
+            options,
+            method.names(layer),
+            opened.snapshots,
+            from_samples=True,
+            hold=runtime.returns_arrays,
+        )
         computed = _layer_factors(layer, method, written_type(options, opened.arrays), workers)
         remarks = masked_gradient(layer, workers.total)
     if method.by_example:
@@ -103,14 +112,25 @@ def factors(source: str, grads: str | None, options: FactorsOptions, runtime: Ru
 
 
 def _of_recording(
-    address: str, recording: Recording, method: Method, options: Writing, workers: Workers
+    address: str,
+    recording: Recording,
+    method: Method,
+    options: Writing,
+    workers: Workers,
+    runtime: Runtime,
 ) -> Result:
-    """Work out and save each module's factors, holding one module's at a time."""
+    """Work out and save each module's factors. The command line holds one module's at a time."""
     names = []
     for module, layer in recording.layers.items():
         names += [_saved_name(recording, module, name) for name in method.names(layer.samples)]
     # With no module to work on, the error to give is the recording's and not the destination's.
-    writer = Writer(options if names else Writing(), names, [recording.snapshot], from_samples=True)
+    writer = Writer(
+        options if names else Writing(),
+        names,
+        [recording.snapshot],
+        from_samples=True,
+        hold=runtime.returns_arrays,
+    )
     rows: list[Row] = []
     shown: dict[str, list[list[float]]] = {}
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kfac_cli.commands.reference.caveats import masked_gradient, rows_as_examples, warning_for
 from kfac_cli.commands.reference.layer import open_layer, require_no_globs
@@ -12,9 +13,10 @@ from kfac_cli.report.remarks import Remark
 from kfac_cli.report.result import Result
 from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Workers
+from kfac_cli.samples.factors import require_grad_scale
 from kfac_cli.samples.fisher import Errors, fisher_errors
 from kfac_cli.samples.statistics import LayerSamples
-from kfac_cli.sources.opening import Sources
+from kfac_cli.sources.opening import Source, Sources, is_address
 from kfac_cli.text import count
 
 COLUMNS = (
@@ -26,24 +28,33 @@ COLUMNS = (
     Column("gradient_error"),
 )
 FORMULA = "error = |approximation - F| / |F|, for the empirical Fisher F, in Frobenius norm"
+SCALE_CANCELS = "the gradients' scale changes F and each approximation alike, and so no error"
 # Errors this close are equal. Each is the root of a difference, so it has half of float64's digits.
 TIE = 1e-7
 # What a row calls a layer that has no name.
 UNNAMED = "layer"
 
 
-def fisher(source: str, grads: str | None, options: FisherOptions, runtime: Runtime) -> Result:
+def fisher(
+    source: Source, grads: Source | None, options: FisherOptions, runtime: Runtime
+) -> Result:
     """Return a row for each layer, with each approximation's distance from its Fisher.
 
     `source` is a recording if `grads` is None, and else the inputs of one layer.
     """
+    require_grad_scale(options.grad_scale)
     workers = Workers(options.jobs, runtime=runtime)
     if grads is None:
-        return _of_recording(source, options, workers)
-    return _of_arrays(source, grads, options, workers)
+        result = _of_recording(source, options, workers)
+    else:
+        result = _of_arrays(source, grads, options, workers)
+    if options.grad_scale == 1:
+        return result
+    parameters = {**result.parameters, "grad_scale": options.grad_scale}
+    return replace(result, parameters=parameters, heading=[*result.heading, SCALE_CANCELS])
 
 
-def _of_arrays(inputs: str, grads: str, options: FisherOptions, workers: Workers) -> Result:
+def _of_arrays(inputs: Source, grads: Source, options: FisherOptions, workers: Workers) -> Result:
     """Return the result for one layer's two arrays."""
     require_no_globs(options.select, options.exclude)
     with Sources(options.raw) as sources:
@@ -55,16 +66,17 @@ def _of_arrays(inputs: str, grads: str, options: FisherOptions, workers: Workers
     return Result("fisher", COLUMNS, parameters, rows, remarks, [FORMULA, *opened.heading])
 
 
-def _of_recording(address: str, options: FisherOptions, workers: Workers) -> Result:
+def _of_recording(source: Source, options: FisherOptions, workers: Workers) -> Result:
     """Return the result for each chosen module of a recording."""
     rows = []
     with Sources(raw=True) as sources:
-        recording = open_recording(sources, address, options, lambda layer: layer.factor_tasks())
+        recording = open_recording(sources, source, options, lambda layer: layer.factor_tasks())
         measured = recording.each(
             lambda layer: _row(layer.module.name or UNNAMED, layer.samples, workers), workers
         )
         for name, row in measured:
             rows.append(row | {"gradient_error": recording.audits[name].error})
+    address = source if is_address(source) else recording.snapshot.source
     return Result(
         "fisher",
         COLUMNS,

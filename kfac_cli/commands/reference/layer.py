@@ -1,10 +1,11 @@
 """Opens a layer that is given as two arrays: its inputs, and the gradients of its outputs."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kfac_cli.commands.reference.options import LayerShape
-from kfac_cli.errors import DimensionMismatchError, InvalidParameterError
+from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, SourceError
 from kfac_cli.model.arrays import LazyArray
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.samples.geometry import Convolution
@@ -12,9 +13,9 @@ from kfac_cli.samples.pairing import pair_up
 from kfac_cli.samples.patches import Patches
 from kfac_cli.samples.statistics import LayerSamples
 from kfac_cli.sources.formats.batches import pair_addresses
-from kfac_cli.sources.opening import Sources
+from kfac_cli.sources.opening import Source, Sources, is_address
 from kfac_cli.spelling import option
-from kfac_cli.text import dims
+from kfac_cli.text import count, dims
 
 
 class OpenLayer(NamedTuple):
@@ -28,15 +29,15 @@ class OpenLayer(NamedTuple):
 
 
 def open_layer(
-    sources: Sources, inputs: str, grads: str, shape: LayerShape, groups: int
+    sources: Sources, inputs: Source, grads: Source, shape: LayerShape, groups: int
 ) -> OpenLayer:
-    """Open the addresses `inputs` and `grads` as one layer. Globs give a batch for each file."""
-    snapshots = []
-    for input_address, grad_address in pair_addresses(inputs, grads):
-        snapshots += [sources.at(input_address), sources.at(grad_address)]
-    arrays = [snapshot.single().array for snapshot in snapshots]
-    input_arrays = arrays[0::2]
-    grad_arrays = arrays[1::2]
+    """Open `inputs` and `grads` as one layer. A glob or a list gives a batch for each item."""
+    input_batches = sources.batches(inputs, "inputs")
+    grad_batches = open_partners(sources, inputs, len(input_batches), grads, "grads")
+    snapshots = [*input_batches, *grad_batches]
+    input_arrays = [snapshot.single().array for snapshot in input_batches]
+    grad_arrays = [snapshot.single().array for snapshot in grad_batches]
+    arrays = [*input_arrays, *grad_arrays]
     convolution = Convolution(**{name: getattr(shape, name) for name in Convolution._fields})
     batches = [
         pair_up(input_array, grad_array, convolution, shape.channel_axis)
@@ -51,19 +52,39 @@ def open_layer(
         heading.append(f"patches taken with {geometry}")
 
     if shape.mask is not None:
-        masks = [sources.at(address) for _, address in pair_addresses(inputs, shape.mask)]
+        masks = open_partners(sources, inputs, len(batches), shape.mask, "mask")
+        mask_name = shape.mask if is_address(shape.mask) else masks[0].source
         batches = [
             batch.masked(mask.single().array) for batch, mask in zip(batches, masks, strict=True)
         ]
         snapshots += masks
-        parameters["mask"] = shape.mask
+        parameters["mask"] = mask_name
         real = sum(batch.samples for batch in batches)
         positions = sum(batch.grads.count for batch in batches)
-        heading.append(f"{shape.mask}: {real} of {positions} positions are real")
+        heading.append(f"{mask_name}: {real} of {positions} positions are real")
 
     samples = LayerSamples(batches, groups, shape.bias)
     require_real_samples(samples)
     return OpenLayer(samples, snapshots, arrays, parameters, heading)
+
+
+def open_partners(
+    sources: Sources, inputs: Source, batches: int, partner: Source, label: str
+) -> list[Snapshot]:
+    """Open the gradients or the masks `partner`, one for each of the so many `batches` of `inputs`.
+
+    Raise SourceError if they do not pair up. In memory they go by `label`.
+    """
+    if is_address(inputs) and is_address(partner):
+        pairs = pair_addresses(os.fspath(inputs), os.fspath(partner))
+        return [sources.at(address) for _, address in pairs]
+    partners = sources.batches(partner, label)
+    if len(partners) != batches:
+        raise SourceError(
+            f"there are {count(batches, 'array')} of inputs and {len(partners)} of {label}. "
+            "Give one of each for every batch."
+        )
+    return partners
 
 
 def require_no_globs(select: Sequence[str], exclude: Sequence[str]) -> None:
@@ -90,9 +111,13 @@ def require_real_samples(layer: LayerSamples) -> None:
         raise InvalidParameterError("the mask leaves no samples. It has 1 for a real position.")
 
 
-def describe_input(address: str, arrays: Sequence[LazyArray]) -> str:
-    """Return a heading's line for the arrays at `address`, such as `x.npy: 8x3 float32`."""
+def describe_input(source: Source, arrays: Sequence[LazyArray]) -> str:
+    """Return a heading's line for the arrays of `source`, such as `x.npy: 8x3 float32`."""
     first = f"{dims(arrays[0].shape)} {arrays[0].dtype}"
+    if is_address(source):
+        name, items = os.fspath(source), "files"
+    else:
+        name, items = arrays[0].label, "batches"
     if len(arrays) == 1:
-        return f"{address}: {first}"
-    return f"{address}: {len(arrays)} files, the first {first}"
+        return f"{name}: {first}"
+    return f"{name}: {len(arrays)} {items}, the first {first}"

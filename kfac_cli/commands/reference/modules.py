@@ -1,5 +1,6 @@
 """Opens a recording, and finds in it the modules that the user chose."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -26,7 +27,7 @@ from kfac_cli.report.remarks import Message, Skipped
 from kfac_cli.samples.recorded import samples_of
 from kfac_cli.samples.statistics import LayerSamples
 from kfac_cli.sources.formats.address import resolve
-from kfac_cli.sources.opening import Sources
+from kfac_cli.sources.opening import Source, Sources, is_address
 from kfac_cli.spelling import as_keywords, option
 from kfac_cli.text import natural, nearest, some
 
@@ -36,11 +37,11 @@ StoredArrays = dict[str, Entry | Problem]
 
 def open_recording(
     sources: Sources,
-    address: str,
+    source: Source,
     options: LayerOrRecording,
     plan: Callable[[LayerSamples], object],
 ) -> Recording:
-    """Return the modules at `address`, FILE or FILE:GROUP, that the options select.
+    """Return the modules of `source`, FILE, FILE:GROUP or a recording in memory, as selected.
 
     `plan` is called on each, and raises for one that the command cannot do. Such a module is left
     out as an error, as is one whose arrays and attributes disagree.
@@ -50,7 +51,12 @@ def open_recording(
             f"{some(map(option, given))}: a recording has its own geometry, bias and mask. These "
             "options go with two arrays, INPUT and GRADS."
         )
-    recording = _open_file(sources, address)
+    if is_address(source):
+        address = os.fspath(source)
+        recording = _open_file(sources, address)
+    else:
+        recording = Recording(sources.one(source), group="")
+        address = recording.snapshot.source
     snapshot = recording.snapshot
     modules = _stored_modules(snapshot)
     unrecorded = _unrecorded_modules(snapshot)

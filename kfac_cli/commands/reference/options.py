@@ -101,5 +101,5 @@ class FactorsOptions(GradScaling, LayerOrRecording, Writing, Cluster):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FisherOptions(LayerOrRecording, Cores):
+class FisherOptions(GradScaling, LayerOrRecording, Cores):
     """The options of `fisher`."""

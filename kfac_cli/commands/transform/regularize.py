@@ -26,7 +26,7 @@ from kfac_cli.report.result import Result
 from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.sources.factors import FACTOR, Factor, Found, find_factors
-from kfac_cli.sources.opening import Sources, described
+from kfac_cli.sources.opening import Source, Sources, described
 from kfac_cli.sources.selection import Selection
 from kfac_cli.spelling import option
 from kfac_cli.text import count, some
@@ -41,7 +41,7 @@ COLUMNS = (
 )
 
 
-def regularize(source: str, options: RegularizeOptions, runtime: Runtime) -> Result:
+def regularize(source: Source, options: RegularizeOptions, runtime: Runtime) -> Result:
     """Write `source` again with its selected factors damped and clamped, and a row for each."""
     damping = options.given_damping()
     mode = options.damping_mode or DampingMode.FACTOR
@@ -61,12 +61,12 @@ def regularize(source: str, options: RegularizeOptions, runtime: Runtime) -> Res
         if troubled(remarks):
             note = f"nothing was written. {option('exclude')} leaves an unreadable array out."
             return Result("regularize", COLUMNS, parameters, [], [*remarks, Message("note", note)])
-        arrays = _factor_arrays(found, snapshot, selection, source)
+        arrays = _factor_arrays(found, snapshot, selection)
         if damping is not None:
             remarks += _on_mode(found, options.damping_mode)
             parameters["damping_mode"] = mode
         changed = {factor.entry.whole.name for factor in found.factors}
-        rewrite = Rewrite(snapshot, changed, selection, options)
+        rewrite = Rewrite(snapshot, changed, selection, options, runtime.returns_arrays)
         regularizer = Regularizer(_shifts(found, damping or NO_DAMPING, mode), bounds, options)
         heading = [_steps(bounds, damping, mode)]
         result = Result("regularize", COLUMNS, parameters, [], remarks, heading)
@@ -77,8 +77,10 @@ def regularize(source: str, options: RegularizeOptions, runtime: Runtime) -> Res
 
     remarks = [*result.remarks, *regularizer.warnings]
     others = [item.name for item in rewrite.items if item.name not in changed]
-    verb = "passed over" if options.output is None else "copied unchanged"
-    remarks += _on_unchanged(source, _unchanged(snapshot, regularizer.weights, others, verb))
+    is_copied = options.output is not None or runtime.returns_arrays
+    verb = "copied unchanged" if is_copied else "passed over"
+    unchanged = _unchanged(snapshot, regularizer.weights, others, verb)
+    remarks += _on_unchanged(snapshot.source, unchanged)
     remarks += _on_out_of_date(found.factors, regularizer.rows)
     if damping and regularizer.not_definite:
         given = as_option(damping, with_value=False)
@@ -90,14 +92,12 @@ def regularize(source: str, options: RegularizeOptions, runtime: Runtime) -> Res
     return replace(result, rows=regularizer.rows, values=regularizer.shown, remarks=remarks)
 
 
-def _factor_arrays(
-    found: Found, snapshot: Snapshot, selection: Selection, source: str
-) -> list[LazyArray]:
+def _factor_arrays(found: Found, snapshot: Snapshot, selection: Selection) -> list[LazyArray]:
     """Return the arrays of the factors, or raise unless there are some, each [d, d] or [d]."""
     if not found.factors and found.derived and snapshot.named:
         raise InvalidParameterError(
-            f"{source} is derived from a factor, and must not be altered as if it were one. "
-            "Regularise the factor."
+            f"{snapshot.source} is derived from a factor, and must not be altered as if it were "
+            "one. Regularise the factor."
         )
     if not found.factors:
         raise selection.nothing_matched([snapshot], FACTOR)

@@ -27,10 +27,19 @@ class Rewrite:
     """A planned copy of a source. It writes `items`: of a library's layout, only the factors."""
 
     def __init__(
-        self, snapshot: Snapshot, changed: Collection[str], selection: Selection, output: Writing
+        self,
+        snapshot: Snapshot,
+        changed: Collection[str],
+        selection: Selection,
+        output: Writing,
+        hold: bool,
     ) -> None:
-        """Check the destination. `changed` are the names of the arrays that may get new values."""
+        """Check the destination. `changed` are the names of the arrays that may get new values.
+
+        With `hold`, the result gets the copy too.
+        """
         self._snapshot = snapshot
+        self._hold = hold
         self._destination = destination_of(output)
         # In its own file, an array that is only copied is best left alone, links and all.
         self._in_place = self._is_own_place()
@@ -55,7 +64,7 @@ class Rewrite:
             kept = {
                 self._written_name(item.name) for item in self.items if item.name not in changed
             }
-        self._writer = Writer(output, names, [snapshot], kept)
+        self._writer = Writer(output, names, [snapshot], kept, hold=hold)
         self._copy_attributes(changed)
 
     def write(self, result: Result, new_values: NewValues) -> Result:
@@ -66,12 +75,12 @@ class Rewrite:
         return self._writer.stream(result, self._contents(new_values))
 
     def _contents(self, new_values: NewValues) -> Items:
-        """Yield the name and the content of each item that has to be written."""
+        """Yield the name and the content of each item."""
         for item, values in new_values:
             name = self._written_name(item.name)
             if values is not None:
                 yield name, values
-            elif not self._in_place:
+            else:
                 yield name, item.array if isinstance(item, Entry) else item.content
 
     def _is_own_place(self) -> bool:
@@ -91,7 +100,7 @@ class Rewrite:
         """Return the names of what cannot be read. One that is to be written is an error."""
         problems = [problem for problem in self._snapshot.problems if not problem.auxiliary]
         for problem in problems:
-            if self._destination and selection.covers(problem):
+            if (self._destination or self._hold) and selection.covers(problem):
                 raise SourceError(
                     f"{problem.message} {option('exclude')} leaves it out of the output."
                 )
@@ -110,12 +119,13 @@ class Rewrite:
         return "" if name == snapshot.address.name else snapshot.relative(name)
 
     def _copy_attributes(self, changed: Collection[str]) -> None:
-        """Hand the writer the attributes of what it writes, if the destination can hold them."""
+        """Hand the writer the attributes of what it writes, if they have somewhere to go."""
         destination = self._destination
-        if not destination or destination.kind not in HOLD_ATTRIBUTES or self._snapshot.libraries:
+        can_be_saved = destination is not None and destination.kind in HOLD_ATTRIBUTES
+        if not (can_be_saved or self._hold) or self._snapshot.libraries:
             return
         # One array written as FILE.h5:NAME brings no groups with it.
-        is_lone = self._writer.single and bool(destination.group)
+        is_lone = self._writer.single and bool(destination and destination.group)
         lost = set(self._lost)
         for name, read_attributes in self._snapshot.attributes.items():
             if name in lost or (is_lone and name != self.items[0].name):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from kfac_cli.errors import InvalidParameterError
+from kfac_cli.model.held import is_holder
 from kfac_cli.model.store import Address, Handles, Store
 from kfac_cli.model.tree import MEMORY, Content, Origin, Unreadable
 from kfac_cli.sources.formats import borrowed
@@ -26,7 +27,8 @@ def open_object(source: Any, label: str, handles: Handles) -> Store:
     with reading(label):
         # A number, or lists of numbers, are one array. A tuple is a collection, such as (A, G).
         array = None if isinstance(source, tuple) else written_out(source, least_axes=0)
-        tree = ObjectWalk(_leaf, _children, _kind).tree(source if array is None else array)
+        walk = ObjectWalk(_leaf, _children, _kind, attributes=_attributes)
+        tree = walk.tree(source if array is None else array)
     if not (tree.arrays or tree.children or isinstance(source, Mapping | list | tuple)):
         raise InvalidParameterError(
             "a source is a path, an array, a mapping or list of arrays, or an object with "
@@ -87,6 +89,8 @@ def _children(value: Any) -> Iterable[Child]:
     """Return the state, the items or the attributes of `value`, each with its key."""
     if isinstance(value, type | ModuleType | FunctionType | MethodType):
         return ()
+    if is_holder(value):
+        return list(value.kfac_source().arrays.items())
     if callable(getattr(type(value), "state_dict", None)):
         return [("", value.state_dict())]
     if isinstance(value, Mapping):
@@ -99,6 +103,11 @@ def _children(value: Any) -> Iterable[Child]:
         names = [field.name for field in dataclasses.fields(value)]
         return [(name, getattr(value, name, None)) for name in names]
     return list(getattr(value, "__dict__", {}).items())
+
+
+def _attributes(value: Any) -> Mapping[str, Mapping[str, Any]]:
+    """Return the attributes of what lies under `value`, by path."""
+    return value.kfac_source().attributes if is_holder(value) else {}
 
 
 def _key_name(key: Any, position: int) -> str:

@@ -1,7 +1,8 @@
 """Turns nested objects into a tree, whether they are pickled or alive."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from kfac_cli.limits import MAX_ARRAYS, require_nesting
@@ -21,7 +22,7 @@ SMALL = 64
 class ObjectWalk:
     """Names each array by the keys, positions and attributes that lead to it.
 
-    A format supplies the first four fields, which say what its objects are.
+    A format supplies the first five fields, which say what its objects are.
     """
 
     # Returns the array or the plain value that an object stands for, or None for a container.
@@ -32,6 +33,8 @@ class ObjectWalk:
     kind: Callable[[Any], str] = lambda _: ""
     # Returns the plain number that an item of a list stands for.
     number: Callable[[Any], Any] = lambda item: item
+    # Returns the attributes of what lies under a container, by path, as an HDF5 file has them.
+    attributes: Callable[[Any], Mapping[str, Mapping[str, Any]]] = lambda _: {}
     # By id, the objects not to enter. They are kept alive, so that no other gets the same id.
     barred: dict[int, Any] = field(default_factory=dict)
     visits: int = 0
@@ -79,6 +82,8 @@ class ObjectWalk:
             if isinstance(key, int) and key > MAX_ARRAYS and isinstance(child, Plain):
                 continue
             self._visit(child, node.make(str(key)), depth + 1)
+        for path, attributes in self.attributes(container).items():
+            node.make(path).attributes = partial(dict, attributes)
         has_arrays = node.arrays > arrays_before
         is_small = self.visits - visits_before <= SMALL
         if has_arrays or is_small:
