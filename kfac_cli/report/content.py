@@ -118,6 +118,7 @@ class Report:
     # For people: the formula and shapes above the table, small results and pictures below it.
     heading: Sequence[str] = ()
     closing: Sequence[str] = ()
+    caveats: Sequence[str] = ()  # what limits the verdict, and so stands beside it
     values: Mapping[str, list[list[float]]] = field(default_factory=dict)
     histograms: Sequence[Histogram] = ()
     passages: Sequence[Passage] = ()  # they stand in for the rows in the table
@@ -184,6 +185,7 @@ class Report:
             remarks=[_spelt(remark, spell) for remark in self.remarks],
             heading=[spell(line) for line in self.heading],
             closing=[spell(line) for line in self.closing],
+            caveats=[spell(line) for line in self.caveats],
             findings=[
                 replace(finding, evidence=spell(finding.evidence), advice=spell(finding.advice))
                 for finding in self.findings

@@ -58,8 +58,16 @@ def _write_heading(page: Page, report: Report) -> None:
     for index, line in enumerate(report.heading):
         is_title = has_title and index == 0
         page.paragraph(line, "bold" if is_title else "dim", hang="  ")
+    if report.run is not None:
+        _write_caveats(page, report)
     for layout in report.layouts:
         page.paragraph(str(layout), "dim", hang="  ")
+
+
+def _write_caveats(page: Page, report: Report) -> None:
+    """Write what limits the verdict. That heads the table of `history`, and ends any other."""
+    for line in report.caveats:
+        page.paragraph(line, hang="  ")
 
 
 def _write_passages(page: Page, passages: Sequence[Passage]) -> None:
@@ -83,6 +91,8 @@ def _write_summary(page: Page, report: Report) -> None:
     page.line()
     for line in lines:
         page.paragraph(line)
+    if report.run is None:
+        _write_caveats(page, report)
     page.paragraph(verdict, "" if report.passed else "bold red")
 
 

@@ -29,6 +29,7 @@ from kfac_cli.report.content import Column, Finding, Row, RowKey, by_row
 from kfac_cli.report.remarks import Message, Remark, troubled
 from kfac_cli.report.result import Result
 from kfac_cli.rules.gate import Gate
+from kfac_cli.rules.narrowing import narrowing
 from kfac_cli.sources.selection import Selection
 from kfac_cli.sources.skipped import left_out
 from kfac_cli.spelling import option
@@ -93,6 +94,7 @@ def report(
         remarks,
         heading=damping_lines(cases),
         closing=_closing(cases, gate) if has_judged else [_on_searching(cases, gate)],
+        caveats=list(narrowing(config, Selection(options.select, options.exclude), "source")),
         findings=findings,
         verdicts=True,
         files={snapshot.source: snapshot.address.path for snapshot in examined.snapshots},

@@ -14,6 +14,7 @@ from kfac_cli.report.content import Column, Finding, Row, RunVerdict
 from kfac_cli.report.remarks import Message, Remark, troubled
 from kfac_cli.report.result import Result
 from kfac_cli.rules.gate import Gate
+from kfac_cli.rules.narrowing import narrowing
 from kfac_cli.rules.rule import Need
 from kfac_cli.sources.selection import Selection
 from kfac_cli.text import count
@@ -95,7 +96,8 @@ def report(
         parameters,
         _layer_rows(run, signs) if options.layers else _rows(run, signs),
         [*remarks, *doubts(run), *_unjudged(run)],
-        heading=[_headline(verdict), *_caveats(run, options, config)],
+        heading=[_headline(verdict, gate)],
+        caveats=list(_caveats(run, options, config)),
         closing=[*gate.pointer, f"{gate.verdict} Checked {layers} in {checkpoints}."],
         findings=findings,
         verdicts=True,
@@ -127,18 +129,15 @@ def _caveats(run: Run, options: HistoryOptions, config: Config) -> Iterator[str]
         )
     if not any(point.weight for point in run.points):
         yield "There is no model in the checkpoints, so a fault shows later and less surely."
-    ignored = [*config.settings().ignore]
-    ignored += [name for override in config.overrides for name in override.settings.ignore]
-    if ignored:
-        yield f"These rules were switched off: {', '.join(dict.fromkeys(ignored))}."
-    if globs := Selection(options.select, options.exclude).as_options:
-        yield f"Only part of each checkpoint was judged, by {globs}."
+    yield from narrowing(config, Selection(options.select, options.exclude), "checkpoint")
 
 
-def _headline(verdict: RunVerdict) -> str:
+def _headline(verdict: RunVerdict, gate: Gate) -> str:
     opening = "No checkpoint has an error."
     if verdict.first_bad is not None:
         opening = f"First bad checkpoint: step {verdict.first_bad}."
+    elif gate.incomplete:
+        opening = "No error was found in what could be read."
     if verdict.last_good is None:
         return f"{opening} Last good: none; no checkpoint is whole and from before the fault"
     return f"{opening} Last good: step {verdict.last_good} ({verdict.last_good_source})"

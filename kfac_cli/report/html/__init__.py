@@ -42,8 +42,8 @@ def _resource(name: str) -> str:
 def _opening_lines(report: Report) -> list[str]:
     """Return the heading and summary, verdict first. That heads a `history` and ends a `check`."""
     if report.run is not None:
-        return [*report.heading, *report.summary]
-    return [*reversed(report.summary), *report.heading]
+        return [*report.heading, *report.caveats, *report.summary]
+    return [*reversed(report.summary), *report.caveats, *report.heading]
 
 
 def _first_layer(report: Report) -> str:

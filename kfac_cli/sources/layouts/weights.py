@@ -118,9 +118,10 @@ def _by_ending(weights: Iterable[Entry]) -> dict[str, set[Entry]]:
 
 def _weight_by_name(layer: Layer, by_ending: Mapping[str, set[Entry]]) -> Entry | None:
     """Return the weight that is named after `layer`, or None unless there is exactly one."""
-    name = layer.model_name
-    if not name:
+    if not layer.model_name:
         return None
+    # The endings have dots for slashes, also where a slash is part of a module's own name.
+    name = layer.model_name.replace("/", ".")
     fitting: set[Entry] = set()
     for ending in (name, f"{name}.weight", f"{name}.kernel"):
         fitting.update(by_ending.get(ending, ()))
