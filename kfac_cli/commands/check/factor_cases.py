@@ -47,6 +47,8 @@ class FactorCases:
                 matrices[factor] = self._matrix(factor, measured[factor], skewed)
         factors = {f: case for f, case in matrices.items() if isinstance(case, FactorCase)}
         _excuse_dead_pieces(factors)
+        if not factors:
+            matrices = {factor: _as_array(case) for factor, case in matrices.items()}
         return [*matrices.values(), *self._stacks(stacks, factors), *self._layers(factors)]
 
     def _matrix(self, factor: Factor, measured: Measurements, in_skewed_stack: bool) -> Case:
@@ -124,6 +126,22 @@ class FactorCases:
                 side.within = case
                 side.judged_as_layer = case.is_inverted
             yield case
+
+
+def _as_array(case: Case) -> Case:
+    """Return the case of an ordinary array for a matrix that is named as a weight and is one.
+
+    In a model with no factor beside it, nothing suggests that it was meant for one.
+    """
+    if not (isinstance(case, WeightCase) and case.layer and case.layer.is_weight):
+        return case
+    return ArrayCase(
+        source=case.source,
+        name=case.name,
+        settings=case.settings,
+        dtype=case.profile.dtype,
+        bad=case.profile.bad,
+    )
 
 
 def _is_skewed(profiles: Sequence[Profile]) -> bool:

@@ -256,3 +256,10 @@ def test_the_rare_rows_of_a_vocabulary_are_not_flat():
     state["exp_avg"][2:] *= 1e-8
     state["exp_avg_sq"][2:] *= 1e-16
     assert not found(checkpoint)
+
+
+def test_a_model_alone_gets_no_warning_for_its_square_weights():
+    model = adamw()["model"]
+    assert kfac_cli.check(model, allow_empty=True, strict=True)
+    model["fc2.weight"][0, 0] = np.nan
+    assert [f.rule for f in kfac_cli.check(model, allow_empty=True).findings] == ["non-finite"]

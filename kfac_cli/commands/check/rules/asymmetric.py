@@ -21,7 +21,7 @@ class Asymmetric(CheckRule[FactorCase | WeightCase]):
 
     It fires when ||M - M^T|| / ||M|| is more than the rounding of the factor's type explains. A
     matrix that only its shape made a factor, and that is as far from symmetric as a random one, is
-    taken for a weight and gets a warning.
+    taken for a weight and gets a warning, unless it lies in a model with no factors.
 
     Why it matters: A sum of outer products is symmetric. Solvers such as `eigh` read one triangle
     only, so they give a wrong answer in silence.
