@@ -16,6 +16,9 @@ from kfac_cli.text import count, dims, natural, some
 # How many arrays a message names when it says what a source holds.
 MOST_LISTED = 12
 
+# Plain values by name, under what keeps them: "param_groups", or a library's name.
+SavedSettings = dict[str, dict[str, Any]]
+
 
 class Problem(NamedTuple):
     """An array, a file or a link that cannot be read."""
@@ -80,6 +83,8 @@ class Snapshot:
     step: int | None = None  # as the training loop recorded it
     # Reads the loss, the settings and the like that the training loop recorded.
     records: Callable[[], Records] = Records
+    # Reads the settings that an optimiser or a library saved.
+    settings: Callable[[], SavedSettings] = dict
 
     @property
     def source(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from kfac_cli.commands.compare.judge import Judge, Outcome
 from kfac_cli.commands.compare.options import CompareOptions
 from kfac_cli.commands.compare.report import build_report
+from kfac_cli.commands.compare.survey import survey
 from kfac_cli.errors import KfacError
 from kfac_cli.model.layer import Entry
 from kfac_cli.options.config_file import load_config
@@ -36,7 +37,8 @@ def compare(actual: Source, expected: Source, options: CompareOptions, runtime: 
                 outcomes.append(judge.outcome(match))
             except KfacError as error:
                 remarks += _not_compared(match, error)
-    return build_report(*snapshots, matches, outcomes, remarks, options)
+        surveyed = survey(*snapshots, outcomes, judge.contexts)
+    return build_report(*snapshots, matches, surveyed, remarks, options)
 
 
 def _with_progress(matches: list[Match], workers: Workers) -> Iterable[Match]:

@@ -24,13 +24,19 @@ class Contexts:
 
     def of(self, actual: Entry, expected: Entry) -> Context:
         """Return what is known of an array of the first source and one of the second."""
-        side = self._sides.get(actual, self._sides.get(expected))
-        actual_count = self._count(actual, self._actual)
-        expected_count = self._count(expected, self._expected)
+        actual_count = self.count(actual, self._actual)
+        expected_count = self.count(expected, self._expected)
         counts = None
         if actual_count and expected_count:
             counts = Counts(actual_count, expected_count)
-        return Context(side, self._partner(expected), counts)
+        return Context(self.side(actual, expected), self._partner(expected), counts)
+
+    def side(self, actual: Entry | None, expected: Entry | None) -> Side | None:
+        """Return A or G, if either source has its array of a pair as that factor of a layer."""
+        for entry in (actual, expected):
+            if entry and entry in self._sides:
+                return self._sides[entry]
+        return None
 
     def _partner(self, factor: Entry) -> LazyArray | None:
         """Return the other factor of `factor`'s layer, if it has exactly one other."""
@@ -39,7 +45,7 @@ class Contexts:
         others = set(self._layers[factor].covariances) - {factor}
         return others.pop().array if len(others) == 1 else None
 
-    def _count(self, entry: Entry, snapshot: Snapshot) -> float | None:
+    def count(self, entry: Entry, snapshot: Snapshot) -> float | None:
         """Return what a sum was divided by: a library's count, or the one that `factors` noted."""
         if entry.array.unit != 1:
             return 1 / entry.array.unit

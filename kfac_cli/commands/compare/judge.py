@@ -10,6 +10,7 @@ from kfac_cli.commands.compare.registry import diagnose
 from kfac_cli.model.layer import Entry
 from kfac_cli.model.snapshot import Snapshot, readable
 from kfac_cli.numerics.differences.comparison import Agreement, Comparison, Tolerance
+from kfac_cli.numerics.differences.reshaped import Reshaped
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.sources.pairing import Match
 
@@ -23,6 +24,10 @@ class Outcome(NamedTuple):
     agreement: Agreement
     tolerance: Tolerance | None = None
 
+    def without_hint(self) -> "Outcome":
+        """Return this outcome with no hint and no cause."""
+        return self._replace(agreement=self.agreement._replace(hint=None, cause=None))
+
 
 class Judge:
     """Judges the pairs of arrays of two sources."""
@@ -33,7 +38,7 @@ class Judge:
         self._options = options
         self._workers = workers
         self._derived = DerivedArrays([actual, expected])
-        self._contexts = Contexts(actual, expected)
+        self.contexts = Contexts(actual, expected)
 
     def outcome(self, match: Match) -> Outcome:
         """Return the verdict on `match`. Raise KfacError if one of its arrays cannot be read."""
@@ -50,8 +55,12 @@ class Judge:
         )
         agreement = self._derived.diagnose(actual, expected, comparison)
         if agreement is None:
-            context = partial(self._contexts.of, actual, expected)
-            agreement = diagnose(actual.array, expected.array, comparison, context)
+            context = partial(self.contexts.of, actual, expected)
+            values = actual.array
+            shape = expected.array.shape
+            if options.reshape and values.shape != shape and values.size == expected.array.size:
+                values = Reshaped(values, shape)
+            agreement = diagnose(values, expected.array, comparison, context)
         return Outcome(match.name, actual, expected, agreement, tolerance)
 
     def _tolerance(self, actual: Entry, expected: Entry) -> Tolerance:

@@ -19,6 +19,7 @@ class CompareOptions(Selecting, Opening, Rounding, Cores):
     )
     equal_nan: bool = declare(False, "Accept the same NaN or Inf in the same place.")
     up_to_scale: bool = declare(False, "Divide out a positive fitted scale first.")
+    reshape: bool = declare(False, "Read ACTUAL in EXPECTED's shape, if it has as many entries.")
     only_differences: bool = declare(False, "Leave out the rows that pass.")
     rename: Sequence[str] | Mapping[str, str] = declare(
         (), "Replace a prefix of ACTUAL's names. Repeatable.", metavar="OLD=NEW"

@@ -67,6 +67,14 @@ class ArrayPair:
         """The tolerance that hints are held to. The user's may be too tight to fit any to."""
         return max(self.comparison.tolerance.rtol, RTOL[self.precision])
 
+    @property
+    def negligible(self) -> float:
+        """The relative size of what a hint may take for nothing.
+
+        A pair may fail by barely more than `rtol`, and only a share of that may stay unexplained.
+        """
+        return UNEXPLAINED * self.rtol
+
     @cached_property
     def loadable(self) -> bool:
         """Whether the two can be held whole, with as many entries each, all of them finite."""

@@ -9,6 +9,7 @@ from kfac_cli.commands.compare.hint import Hint
 from kfac_cli.commands.compare.pair import ArrayPair, Context
 from kfac_cli.model.arrays import LazyArray
 from kfac_cli.numerics.differences.comparison import Agreement, Comparison
+from kfac_cli.numerics.differences.where import locate
 from kfac_cli.rules.explained import defined_in
 
 # In the order in which they are tried.
@@ -22,13 +23,15 @@ def diagnose(
     comparison: Comparison,
     context: Callable[[], Context] = Context,
 ) -> Agreement:
-    """Return the verdict on a pair with, if it failed, the first hint that fits and its cause.
+    """Return the verdict on a pair with, if it failed, where it differs and the first hint to fit.
 
     `context` may read a file, so it is called only for a pair that failed.
     """
     verdict = comparison.judge(actual, expected)
     if verdict.status not in ("different", "shape"):
         return verdict
+    if verdict.status == "different":
+        verdict = verdict._replace(where=locate(actual, expected, comparison, verdict))
     pair = ArrayPair(actual, expected, comparison, verdict, context())
     for hint in HINTS:
         cause = hint.cause(pair)

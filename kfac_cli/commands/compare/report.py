@@ -1,15 +1,17 @@
 """The report of `compare`: a row for each name, and what the rows add up to."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from kfac_cli.commands.compare.hints.streaming import Rounding
+from kfac_cli.commands.compare.hints.streaming import Reshaped, Rounding
 from kfac_cli.commands.compare.judge import Outcome
 from kfac_cli.commands.compare.options import CompareOptions
 from kfac_cli.commands.compare.pair import MAX_WIDTH, too_large
 from kfac_cli.commands.compare.scales import cancelling_layers, common_scale, scaled_pairs
+from kfac_cli.commands.compare.survey import Survey
 from kfac_cli.model.snapshot import Snapshot
-from kfac_cli.numerics.differences.comparison import Tolerance
+from kfac_cli.numerics.differences.comparison import Tolerance, Where
 from kfac_cli.report.content import Column, Row
 from kfac_cli.report.remarks import Message, Remark, troubled
 from kfac_cli.report.result import Result
@@ -28,20 +30,24 @@ COLUMNS = (
     Column("cause"),
     Column("atol"),
     Column("rtol"),
+    Column("where"),
 )
 # The most causes that are spelt out under the table.
 MAX_CAUSES = 12
+# Relative errors are printed to four digits, so two that are closer than this look the same.
+SAME_ERROR = 1e-3
 
 
 def build_report(
     actual: Snapshot,
     expected: Snapshot,
     matches: Sequence[Match],
-    outcomes: Sequence[Outcome],
+    survey: Survey,
     remarks: Sequence[Remark],
     options: CompareOptions,
 ) -> Result:
     """Return the result of `compare`. Each of `matches` that could be read has an outcome."""
+    outcomes = survey.outcomes
     failing = [outcome for outcome in outcomes if not outcome.agreement.passed]
     shown = failing if options.only_differences else outcomes
     tally = f"{count(len(outcomes), 'array')} compared: {len(failing) or 'none'} failed."
@@ -55,9 +61,12 @@ def build_report(
         remarks=[*remarks, *_size_notes(failing)],
         heading=[f"{actual.source} against {expected.source}", *_tolerance_lines(outcomes)],
         closing=[
-            *_shape_lines(outcomes),
+            *_shape_lines(failing),
             *_scale_lines(outcomes, actual, options.up_to_scale),
             *_cause_lines(outcomes),
+            *_where_lines(failing),
+            *_worst_lines(failing),
+            *survey.lines,
             *_rename_lines(matches),
             tally,
         ],
@@ -66,10 +75,12 @@ def build_report(
 
 
 def _row(outcome: Outcome) -> Row:
-    row = {"name": outcome.name, **outcome.agreement._asdict(), "atol": None, "rtol": None}
+    values = {"name": outcome.name, **outcome.agreement._asdict()}
     if outcome.tolerance:
-        row.update(outcome.tolerance._asdict())
-    return row
+        values.update(outcome.tolerance._asdict())
+    if where := outcome.agreement.where:
+        values["where"] = {"rows": where.rows, "columns": where.columns}
+    return {column.key: values.get(column.key) for column in COLUMNS}
 
 
 def _names_by_tolerance(outcomes: Sequence[Outcome]) -> dict[Tolerance, list[str]]:
@@ -87,6 +98,7 @@ def _parameters(outcomes: Sequence[Outcome], options: CompareOptions) -> Row:
         "rtol": options.rtol,
         "equal_nan": options.equal_nan,
         "up_to_scale": options.up_to_scale,
+        "reshape": options.reshape,
         "only_differences": options.only_differences,
     }
     tolerances = list(_names_by_tolerance(outcomes))
@@ -135,7 +147,10 @@ def _shape_lines(outcomes: Sequence[Outcome]) -> list[str]:
             expected = outcome.expected.array.shape
             if actual != expected:
                 clauses.append(f"{outcome.name} is {dims(actual)} against {dims(expected)}")
-    return [f"Shapes differ: {some(clauses, 3)}."] if clauses else []
+    lines = [f"Shapes differ: {some(clauses, 3)}."] if clauses else []
+    if names := [outcome.name for outcome in outcomes if outcome.agreement.hint == Reshaped.name]:
+        lines.append(f"With {option('reshape')}, {some(names, 3)} would pass.")
+    return lines
 
 
 def _scale_lines(outcomes: Sequence[Outcome], actual: Snapshot, up_to_scale: bool) -> list[str]:
@@ -169,6 +184,55 @@ def _cause_lines(outcomes: Sequence[Outcome]) -> list[str]:
         return lines
     rest = count(len(lines) - MAX_CAUSES, "more cause")
     return [*lines[:MAX_CAUSES], f"{rest}: see each row's `cause` in the JSON."]
+
+
+def _where_lines(failing: Sequence[Outcome]) -> list[str]:
+    """Return a line for each distinct place that holds a difference, with its arrays."""
+    names_by_place = defaultdict(list)
+    for outcome in failing:
+        if outcome.agreement.where and outcome.expected:
+            place = _place(outcome.agreement.where, outcome.expected.array.shape)
+            names_by_place[place].append(outcome.name)
+    lines = []
+    for place, names in names_by_place.items():
+        lines.append(f"{some(names, 3)}: the difference lies in {place}.")
+    if len(lines) <= MAX_CAUSES:
+        return lines
+    rest = count(len(lines) - MAX_CAUSES, "more place")
+    return [*lines[:MAX_CAUSES], f"{rest}: see each row's `where` in the JSON."]
+
+
+def _place(where: Where, shape: Sequence[int]) -> str:
+    """Return the words for `where` in an array of `shape`, such as "row 3 and column 3"."""
+    parts = []
+    if len(shape) == 1:
+        return _indices(where.rows or [], shape[0], "entry", "entries")
+    if where.rows:
+        parts.append(_indices(where.rows, shape[-2], "row", "rows"))
+    if where.columns:
+        parts.append(_indices(where.columns, shape[-1], "column", "columns"))
+    return (" and " if where.cross else " of ").join(parts)
+
+
+def _indices(indices: list[int], length: int, noun: str, plural: str) -> str:
+    """Return "rows 1, 4", or "every row but 7" where that is the shorter list."""
+    if 2 * len(indices) > length:
+        return f"every {noun} but {some(sorted(set(range(length)).difference(indices)))}"
+    return f"{noun if len(indices) == 1 else plural} {some(indices)}"
+
+
+def _worst_lines(failing: Sequence[Outcome]) -> list[str]:
+    """Return a line that names the array with the largest relative error, if one stands out."""
+    errors = {}
+    for outcome in failing:
+        if outcome.agreement.status == "different":
+            errors[outcome.name] = outcome.agreement.relative_error or 0.0
+    if not errors:
+        return []
+    worst = max(errors, key=errors.__getitem__)
+    if math.isclose(errors[worst], min(errors.values()), rel_tol=SAME_ERROR):
+        return []
+    return [f"{worst} differs most, by a relative error of {errors[worst]:.3g}."]
 
 
 def _rename_lines(matches: Sequence[Match]) -> list[str]:

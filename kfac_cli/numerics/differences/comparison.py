@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from kfac_cli.model.arrays import Box, LazyArray, boxes, extent
 from kfac_cli.model.views import Divided
-from kfac_cli.numerics.accumulate import Range, ranges, run_here
+from kfac_cli.numerics.accumulate import Range, Total, ranges, run_here
 from kfac_cli.numerics.differences.difference import (
     Difference,
     measure_block,
@@ -21,8 +21,12 @@ SCALING_RTOL = 1e-13
 # How many arrays of a block's size are in memory while it is measured.
 BLOCKS_HELD = 4
 
-# Runs the tasks that each measure some blocks, and returns their results merged.
-Runner = Callable[[Sequence[Range[Difference]]], Difference]
+
+class Runner(Protocol):
+    """Runs the tasks that each measure some blocks."""
+
+    def __call__(self, tasks: Sequence[Range[Total]], /) -> Total:
+        """Return the results of `tasks`, merged."""
 
 
 class Tolerance(NamedTuple):
@@ -50,8 +54,16 @@ class Tolerance(NamedTuple):
         )
 
 
+class Where(NamedTuple):
+    """The rows and the columns that hold a difference. None stands for all."""
+
+    rows: list[int] | None
+    columns: list[int] | None
+    cross: bool = False  # it runs along each of them, and is not only where they meet
+
+
 class Agreement(NamedTuple):
-    """The verdict on a pair of arrays. Each field is a key of `compare`'s rows."""
+    """The verdict on a pair of arrays."""
 
     status: str  # equal, close, different, non-finite, shape, missing or extra
     max_abs_error: float | None = None
@@ -59,6 +71,8 @@ class Agreement(NamedTuple):
     scale: float | None = None  # the least-squares c in actual = c * expected
     hint: str | None = None
     cause: str | None = None
+    where: Where | None = None
+    expected_rms: float = 0.0  # the root mean square of its entries, where the two differ at all
 
     @property
     def passed(self) -> bool:
@@ -81,12 +95,12 @@ class Comparison(NamedTuple):
         if not actual.size:
             return Agreement("equal", 0.0, 0.0)
         blocks = list(boxes(actual, expected))
-        difference = self._total(partial(measure_block, actual, expected), blocks, actual, expected)
+        difference = self.total(partial(measure_block, actual, expected), blocks, actual, expected)
         if len(difference.identical) == len(blocks):
             return Agreement("equal", 0.0, 0.0, 1.0 if difference.expected_max else None)
         if difference.identical:
             measure = partial(measure_identical_block, expected)
-            difference.merge(self._total(measure, difference.identical, expected))
+            difference.merge(self.total(measure, difference.identical, expected))
         if difference.bad_unmatched or (difference.bad_matched and not self.equal_nan):
             return Agreement("non-finite", math.nan, math.nan)
 
@@ -101,7 +115,8 @@ class Comparison(NamedTuple):
         else:
             status = "different"
         relative_error = ratio(difference.error_norm, difference.expected_norm)
-        return Agreement(status, difference.error_max, relative_error, scale)
+        rms = difference.expected_norm / math.sqrt(difference.entries or 1)
+        return Agreement(status, difference.error_max, relative_error, scale, expected_rms=rms)
 
     def unscaled(self, actual: LazyArray, expected: LazyArray, scale: float) -> Agreement:
         """Return the verdict on actual / scale against expected."""
@@ -109,9 +124,9 @@ class Comparison(NamedTuple):
         comparison = self._replace(tolerance=tolerance, up_to_scale=False)
         return comparison.judge(Divided(actual, scale), expected)
 
-    def _total(
-        self, measure: Callable[[Box], Difference], blocks: list[Box], *arrays: LazyArray
-    ) -> Difference:
+    def total(
+        self, measure: Callable[[Box], Total], blocks: list[Box], *arrays: LazyArray
+    ) -> Total:
         """Return `measure` of each of `blocks`, merged. `arrays` are those that it reads."""
         entries = BLOCKS_HELD * math.prod(extent(blocks[0]))
         tasks = ranges(partial(_measure_at, measure, blocks), len(blocks), 1, arrays, entries)
@@ -124,7 +139,7 @@ def is_one(scale: float) -> bool:
 
 
 def _measure_at(
-    measure: Callable[[Box], Difference], blocks: list[Box], start: int, _stop: int
-) -> Difference:
+    measure: Callable[[Box], Total], blocks: list[Box], start: int, _stop: int
+) -> Total:
     """Measure the one block of a step of `ranges`."""
     return measure(blocks[start])

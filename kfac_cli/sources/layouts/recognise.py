@@ -41,6 +41,7 @@ from kfac_cli.sources.layouts.optimisers.attaching import with_parameters
 from kfac_cli.sources.layouts.optimisers.finding import Optimisers, find_optimisers
 from kfac_cli.sources.layouts.reader import Layout, LayoutReader, Taken
 from kfac_cli.sources.layouts.records import records_in
+from kfac_cli.sources.layouts.settings import settings_in
 from kfac_cli.sources.layouts.weights import with_weights
 from kfac_cli.spelling import option
 from kfac_cli.text import count, natural, some
@@ -208,6 +209,7 @@ def _whole_snapshot(store: Store, dumps: list[_Dump], optimisers: Optimisers) ->
     readers = [dump.reader for dump in dumps]
     left = leftovers(store, readers, [*entries, *problems], optimisers.model_names())
     problems += left.problems
+    roots = [(dump.library.name, dump.reader.root) for dump in dumps]
     return Snapshot(
         store.address,
         libraries=tuple(dict.fromkeys(dump.library for dump in dumps)),
@@ -220,6 +222,7 @@ def _whole_snapshot(store: Store, dumps: list[_Dump], optimisers: Optimisers) ->
         strays=tuple(store.strays),
         step=global_step(store.tree),
         records=partial(records_in, store),
+        settings=partial(settings_in, store, roots),
     )
 
 

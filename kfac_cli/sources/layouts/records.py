@@ -60,7 +60,7 @@ def records_in(store: Store) -> Records:
     tops = [node for node in tree.walk() if node is tree or node.file]
     for path in paths:
         if RECORD_FILE.fullmatch(os.path.basename(path)):
-            tops.append(_as_tree(_json_object(path)))
+            tops.append(_as_tree(json_object(path)))
     states = [path for path in paths if os.path.basename(path) == trainer_state.FILE]
     logged = trainer_log(min(states, key=len)) if states else Records()
 
@@ -82,10 +82,11 @@ def records_in(store: Store) -> Records:
 
 def trainer_log(path: str) -> Records:
     """Return the records in the Trainer's state at `path`, or empty ones if it cannot be read."""
-    return trainer_state.trainer_records(_json_object(path))
+    return trainer_state.trainer_records(json_object(path))
 
 
-def _json_object(path: str) -> dict[str, Any]:
+def json_object(path: str) -> dict[str, Any]:
+    """Return the object in the JSON file at `path`, or an empty one if it cannot be read."""
     if not os.path.isfile(path):
         return {}
     try:

@@ -7,7 +7,7 @@ import numpy as np
 
 from kfac_cli.commands.compare.hint import MatrixHint
 from kfac_cli.commands.compare.hints.spectral import descending_spectrum
-from kfac_cli.commands.compare.pair import GAP, RESOLVED, ArrayPair, Counts
+from kfac_cli.commands.compare.pair import GAP, RESOLVED, UNEXPLAINED, ArrayPair, Counts
 from kfac_cli.model.arrays import Floats
 from kfac_cli.numerics.norms import frobenius
 from kfac_cli.numerics.solvers.dense import all_eigenvalues
@@ -79,7 +79,7 @@ class LowRank(MatrixHint):
         scale = float(np.median(np.linalg.eigvals(whitened).real))
         departures = np.linalg.svdvals(whitened - scale * np.eye(width))
         rest = departures[max_rank]
-        negligible = max(noise, pair.rtol / 10)
+        negligible = max(noise, pair.negligible)
         if abs(scale) <= GAP * rest or rest > negligible * abs(scale):
             return None
 
@@ -87,7 +87,7 @@ class LowRank(MatrixHint):
             pair.actual_values - scale * pair.expected_values, pair.symmetric
         )
         allowed = max(
-            pair.rtol / 10 * frobenius(pair.actual_values), pair.floor(pair.actual_values)
+            pair.negligible * frobenius(pair.actual_values), pair.floor(pair.actual_values)
         )
         tail_norms = np.sqrt(np.cumsum(values[::-1] ** 2))
         rank = int((tail_norms > allowed).sum())
@@ -130,12 +130,7 @@ class ExtraSamples(MatrixHint):
         actual = pair.actual_values
         expected = pair.expected_values
         counts = pair.context.counts or Counts(1.0, 1.0)
-        actual_has_more = counts.actual * np.trace(actual) > counts.expected * np.trace(expected)
-
-        actual_part, expected_part = _submatrices(pair)
-        sums = counts.actual * actual_part, counts.expected * expected_part
-        more, fewer = sums if actual_has_more else sums[::-1]
-        shares = all_eigenvalues(_whiten(pair, fewer, by=more).matrix)
+        actual_has_more, fewer, shares = _overlap(pair)
         if not _is_subset(pair, shares):
             return None
 
@@ -149,6 +144,35 @@ class ExtraSamples(MatrixHint):
             f"{side} holds all that the other does and more: usually "
             "padding or prompt positions counted on one side, or expand against reduce."
         )
+
+
+class _Overlap(NamedTuple):
+    """How much of the larger of two sums the smaller one makes up."""
+
+    actual_has_more: bool
+    fewer: Floats  # a principal submatrix of the smaller sum
+    shares: Floats  # its share of the larger in each direction, in ascending order
+
+
+def _overlap(pair: ArrayPair) -> _Overlap:
+    """Return the overlap of two symmetric matrices, with any recorded counts multiplied back."""
+    counts = pair.context.counts or Counts(1.0, 1.0)
+    actual_trace = counts.actual * np.trace(pair.actual_values)
+    actual_has_more = bool(actual_trace > counts.expected * np.trace(pair.expected_values))
+    actual_part, expected_part = _submatrices(pair)
+    sums = counts.actual * actual_part, counts.expected * expected_part
+    more, fewer = sums if actual_has_more else sums[::-1]
+    return _Overlap(actual_has_more, fewer, all_eigenvalues(_whiten(pair, fewer, by=more).matrix))
+
+
+def agree_in_some_directions(pair: ArrayPair) -> bool:
+    """Return whether two matrices that fit `extra-samples` all but agree in two directions.
+
+    Common samples do that, where the extra ones do not reach. Of two unrelated matrices, one may
+    be the larger in every direction, but it comes so near the other in one at most.
+    """
+    logs = np.log(_overlap(pair).shares.clip(pair.rtol))
+    return bool(GAP * abs(logs[-2]) <= abs(logs[0]))
 
 
 def _is_subset(pair: ArrayPair, shares: Floats) -> bool:
@@ -169,7 +193,8 @@ def _is_subset(pair: ArrayPair, shares: Floats) -> bool:
     if not pair.context.counts:
         # Shares that lie close together and far from 1 are a scale, and noise around it.
         return bool(spread > min(margin, math.log(2)))
-    return bool(spread > 0.1 * margin) and not _by_chance(logs, *pair.context.counts)
+    # Where one scale leaves no more of the margin than any hint may, it is a scale and not samples.
+    return bool(spread > UNEXPLAINED * margin) and not _by_chance(logs, *pair.context.counts)
 
 
 def _by_chance(logs: Floats, m: float, n: float) -> bool:

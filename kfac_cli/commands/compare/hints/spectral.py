@@ -12,7 +12,7 @@ from kfac_cli.commands.compare.hint import MatrixHint
 from kfac_cli.commands.compare.pair import GAP, RESOLVED, UNEXPLAINED, ArrayPair
 from kfac_cli.model.arrays import Floats
 from kfac_cli.numerics.norms import frobenius
-from kfac_cli.numerics.precision import EPS, RTOL
+from kfac_cli.numerics.precision import EPS, ROUNDING_STEPS, RTOL
 from kfac_cli.numerics.solvers.dense import all_eigenvalues, eigenpairs, singular_values
 
 # Some power maps any one eigenvalue to another, and may nearly map two. Three are evidence.
@@ -123,7 +123,10 @@ def _exponent(pair: ArrayPair, base: Floats, target: Floats) -> float | None:
     # Rounding moves each eigenvalue by a share of the largest, and the power magnifies that.
     powers = values.clip(0) ** exponent
     rounded_powers = (values.clip(0) + EPS[pair.precision] * values[-1]) ** exponent
-    rtol = min(8 * frobenius(rounded_powers - powers) / frobenius(powers), RTOL["bfloat16"])
+    one_step = frobenius(rounded_powers - powers) / frobenius(powers)
+    # A sound factor has gathered several such steps. The cap keeps a near-singular one, whose power
+    # rounding may move by any amount, from fitting everything.
+    rtol = min(ROUNDING_STEPS * one_step, RTOL["bfloat16"])
     return exponent if pair.fits((vectors * powers) @ vectors.T, target, rtol) else None
 
 
@@ -165,7 +168,7 @@ class Rotated(MatrixHint):
             return None
         actual = descending_spectrum(pair.actual_values, pair.symmetric)
         expected = descending_spectrum(pair.expected_values, pair.symmetric)
-        if expected[0] - expected[-1] <= GAP * pair.rtol * expected[0] / 10:
+        if expected[0] - expected[-1] <= GAP * pair.negligible * expected[0]:
             return None
         by_chance = pair.distance / math.sqrt(max(shape))
         if GAP * frobenius(actual - expected) <= by_chance and pair.fits(actual, expected):

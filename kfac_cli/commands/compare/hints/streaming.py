@@ -3,6 +3,7 @@
 from kfac_cli.commands.compare.hint import Hint
 from kfac_cli.commands.compare.pair import ArrayPair
 from kfac_cli.model import views
+from kfac_cli.numerics.differences.reshaped import flat
 from kfac_cli.numerics.precision import RTOL
 
 
@@ -66,12 +67,38 @@ class Bias(Hint):
         return f"it would pass without {larger}'s last row or column, which may be a bias."
 
 
+class Reshaped(Hint):
+    """The shapes differ, and the entries agree in order.
+
+    The hint is given if the two arrays have as many entries, and pass at the comparison's own
+    tolerance when each is read row by row.
+
+    Why it matters: The numbers are right, so only the way in which they are saved differs.
+
+    Example: One side keeps a convolution's update as [out, in, height, width], and the other as
+    [out, in * height * width].
+
+    What to do: Give --reshape, or save both in one shape.
+    """
+
+    name = "reshaped"
+    order = 35
+
+    def cause(self, pair: ArrayPair) -> str | None:
+        if pair.actual.shape == pair.expected.shape or pair.actual.size != pair.expected.size:
+            return None
+        if not pair.comparison.judge(flat(pair.actual), flat(pair.expected)).passed:
+            return None
+        return "the entries agree in order, and only the shapes differ."
+
+
 class Rounding(Hint):
     """The two differ by no more than bfloat16's rounding.
 
     The hint is given if two arrays of floats pass at a relative tolerance of 0.016, which is that
     of bfloat16, the coarsest type in common use for arithmetic. It is tried last, since any small
-    fault would pass too.
+    fault would pass too. For that reason it is withheld where a saved setting differs, or where
+    another array of the same optimiser's parameter differs by more than rounding.
 
     Why it matters: A result that is saved as float32 may have been computed with fewer digits,
     and then fails float32's tolerance though the code is right.
