@@ -69,12 +69,14 @@ def _damped_once(cases: Sequence[Case]) -> list[Case]:
     return [*factors, *layers]
 
 
-def one_damping_for_all(cases: Sequence[Case], findings: Sequence[Finding]) -> Damping | None:
-    """Return a damping that mends every `not-invertible`, and at which nothing else fails.
+def one_damping_for_all(
+    cases: Sequence[Case], findings: Sequence[Finding], rule: str
+) -> Damping | None:
+    """Return a damping that mends every finding of `rule`, and at which nothing else fails.
 
     An option replaces every layer's damping, so it must be of their kind, and no lower than any.
     """
-    failing = [finding for finding in findings if finding.rule == "not-invertible"]
+    failing = [finding for finding in findings if finding.rule == rule]
     inverted = [case for case in cases if isinstance(case, DampedCase) and case.is_inverted]
     in_use = [case.settings.damping for case in inverted if case.settings.damping is not None]
     kinds = {damping.relative for damping in in_use}

@@ -217,8 +217,9 @@ def _nothing_to_judge(snapshots: Sequence[Snapshot]) -> Message:
 def _closing(cases: Sequence[Case], gate: Gate) -> list[str]:
     """Return the last lines: any damping that mends all, then the verdict and what was judged."""
     lines = singular_lines(cases)
-    if enough := one_damping_for_all(cases, gate.findings):
-        lines.append(f"With {as_option(enough)}, not-invertible is gone.")
+    for rule in ("not-invertible", "max-condition"):
+        if enough := one_damping_for_all(cases, gate.findings, rule):
+            lines.append(f"With {as_option(enough)}, {rule} is gone.")
     return [*lines, *gate.pointer, f"{gate.verdict} Checked {_scope(cases)}."]
 
 

@@ -139,6 +139,10 @@ class DampedCase(Case, ABC):
     def damped(self) -> Conditioning:
         """Its conditioning once its damping is added."""
 
+    @abstractmethod
+    def under(self, damping: Damping) -> Conditioning:
+        """Return the conditioning that it would have with `damping` in place of its own."""
+
     @property
     @abstractmethod
     def is_inverted(self) -> bool:
@@ -196,6 +200,9 @@ class MatrixCase(DampedCase):
     @cached_property
     def damped(self) -> Conditioning:
         return self.measured.damped(self.damping)
+
+    def under(self, damping: Damping) -> Conditioning:
+        return self.measured.under(damping)
 
     @property
     def is_inverted(self) -> bool:
@@ -277,9 +284,15 @@ class LayerCase(DampedCase):
         """What its damping adds to A, to G and to their product."""
         if self.settings.mode is DampingMode.FACTOR:
             return Shifts(self.a.damping, self.g.damping)
+        return self._shifts_under(Damping(self.damping))
+
+    def _shifts_under(self, damping: Damping) -> Shifts:
         library = self.layer.library if self.layer else None
         least = library.least_shift if library else 0.0
-        return self.product.shifts(Damping(self.damping), self.settings.mode, least)
+        return self.product.shifts(damping, self.settings.mode, least)
+
+    def under(self, damping: Damping) -> Conditioning:
+        return self.product.damped(self._shifts_under(damping))
 
     @cached_property
     def damped(self) -> Conditioning:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from kfac_cli.commands.measure.condition_gate import failures, with_verdict
+from kfac_cli.commands.measure.condition_gate import Conditioned, with_verdict
 from kfac_cli.commands.measure.eigenvalues import (
     MeasuredLayer,
     measure_factors,
@@ -58,19 +58,19 @@ def condition(sources: Sequence[Source], options: ConditionOptions, runtime: Run
         layers, layer_errors = measure_layers(subjects.layers, options, workers)
         singles, errors = measure_singles(subjects.singles, options, workers)
         remarks += warn_of_unapplied(config, options, runtime) + subjects.remarks + errors
-        rows = [_layer_row(layer, damping) for layer in layers]
+        shown = [_of_layer(layer, damping) for layer in layers]
         for entry, measured in singles.items():
-            rows.append(_single_row(subjects.singles[entry], measured, damping))
+            shown.append(_of_single(subjects.singles[entry], measured, damping))
 
         # A factor with no partner has no row among layers, and must not slip past the gate.
         unshown = []
-        if limit is not None and not failures(rows, limit):
+        if limit is not None and not any(subject.fails(limit) for subject in shown):
             unpaired, errors = measure_factors(
                 subjects.unpaired, damping, options.precision, workers
             )
             remarks += errors
             for entry, measured in unpaired.items():
-                unshown.append(_single_row(RowName.of_factor(entry), measured, damping))
+                unshown.append(_of_single(RowName.of_factor(entry), measured, damping))
     remarks += layer_errors
 
     parameters: Row = {
@@ -88,19 +88,22 @@ def condition(sources: Sequence[Source], options: ConditionOptions, runtime: Run
         matrix = f"M + {worded(damping)} I" if damping else "M"
         heading = [f"condition = largest / smallest singular value of {matrix}"]
         remarks += _on_asymmetry(singles)
+    rows = [subject.row for subject in shown]
     result = Result("condition", COLUMNS, parameters, rows, remarks, heading)
     if limit is not None:
-        result = with_verdict(result, unshown, limit)
+        result = with_verdict(result, [*shown, *unshown], limit, damping.relative)
     return result.delivered()
 
 
-def _layer_row(measured: MeasuredLayer, damping: Damping) -> Row:
+def _of_layer(measured: MeasuredLayer, damping: Damping) -> Conditioned:
     dtype = coarsest(factor.profile.dtype for factor in measured.product)
-    return _row(RowName.of_layer(measured.layer), measured.size, dtype, measured.under(damping))
+    row = _row(RowName.of_layer(measured.layer), measured.size, dtype, measured.under(damping))
+    return Conditioned(row, measured.under)
 
 
-def _single_row(name: RowName, measured: Measurements, damping: Damping) -> Row:
-    return _row(name, measured.profile.size, measured.profile.dtype, measured.under(damping))
+def _of_single(name: RowName, measured: Measurements, damping: Damping) -> Conditioned:
+    row = _row(name, measured.profile.size, measured.profile.dtype, measured.under(damping))
+    return Conditioned(row, measured.under)
 
 
 def _row(name: RowName, size: int, dtype: str, conditioning: Conditioning) -> Row:
