@@ -91,7 +91,8 @@ def condition(sources: Sequence[Source], options: ConditionOptions, runtime: Run
     rows = [subject.row for subject in shown]
     result = Result("condition", COLUMNS, parameters, rows, remarks, heading)
     if limit is not None:
-        result = with_verdict(result, [*shown, *unshown], limit, damping.relative)
+        relative = options.relative_damping is not None
+        result = with_verdict(result, [*shown, *unshown], limit, relative)
     return result.delivered()
 
 
