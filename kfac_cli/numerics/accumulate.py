@@ -32,6 +32,8 @@ ENOUGH_RANGES = 16
 LARGE_BLOCK = 2**21
 # How many times its usual size a block may be, for either reason.
 STRETCH = 4
+# What the threads of a streaming command may hold between them.
+STREAMING_MEMORY = 110 * 2**20
 
 
 @dataclass
@@ -127,6 +129,12 @@ def ranges(
     footprint = 8 * entries if is_concurrent else math.inf
     starts = range(0, samples, span)
     return [Range(measure, start, min(start + span, samples), step, footprint) for start in starts]
+
+
+def side_by_side(tasks: Sequence[Range[Total]]) -> int:
+    """Return how many of `tasks` may run at once. If several may, each gets one thread of BLAS."""
+    fitting = int(STREAMING_MEMORY / max(task.footprint for task in tasks))
+    return max(1, min(fitting, len(tasks)))
 
 
 def run_here(tasks: Sequence[Range[Total]]) -> Total:

@@ -45,6 +45,36 @@ def blas_threads(threads: int, set_environment: bool) -> Iterator[None]:
         yield
 
 
+class _SharedLimit:
+    """Holds BLAS to one thread from when the first thread enters until the last has left."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inside = 0
+        self._limit = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._limit.enter_context(blas_threads(1, set_environment=False))
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._limit.close()
+
+
+_one_blas_thread = _SharedLimit()
+
+
+def with_one_blas_thread(task: Callable[[], T]) -> T:
+    """Return `task()`, with BLAS held to one thread. Several threads may call this at once."""
+    with _one_blas_thread:
+        return task()
+
+
 def _restore(name: str, value: str | None) -> None:
     if value is None:
         del os.environ[name]

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from kfac_cli.errors import KfacError, LimitError
 from kfac_cli.machine import CoreWatch, cpu_allowance, free_memory
-from kfac_cli.numerics.accumulate import Range, Total, merged
+from kfac_cli.numerics.accumulate import STREAMING_MEMORY, Range, Total, merged, side_by_side
 from kfac_cli.numerics.solvers.dense import WIDE
 from kfac_cli.runtime import local, progress
 from kfac_cli.runtime.context import LIBRARY, Runtime
@@ -16,8 +17,6 @@ from kfac_cli.spelling import option
 
 T = TypeVar("T")
 
-# What the threads of a streaming command may hold between them.
-STREAMING_MEMORY = 110 * 2**20
 # Processes take half a second to start, which this much work (a sum of width**3) repays.
 PROCESS_WORK = 2 * 2048**3
 # What a process takes once NumPy and SciPy are loaded.
@@ -67,14 +66,18 @@ class Workers(NamedTuple):
 
     def total(self, tasks: Sequence[Range[Total]], label: str = "Reading") -> Total:
         """Run the ranges of a streaming command, and return their parts merged in order."""
+        at_once = side_by_side(tasks)
         if self.scheduler:
-            parts = _on_cluster(self.scheduler, tasks, bulky=True)
+            sent: Sequence[Callable[[], Total]] = tasks
+            if at_once > 1:
+                # As they would run here, since BLAS rounds otherwise on several threads.
+                sent = [partial(local.with_one_blas_thread, task) for task in tasks]
+            parts = _on_cluster(self.scheduler, sent, bulky=True)
             return merged(self.track(parts, len(tasks), label))
         if len(tasks) == 1 and not self.jobs:
             return merged(self.track(local.on_threads(tasks, 1), 1, label))
-        fitting = int(STREAMING_MEMORY / max(task.footprint for task in tasks))
-        if fitting > 1 and len(tasks) > 1:
-            threads = min(self.cores, fitting)
+        if at_once > 1:
+            threads = min(self.cores, at_once)
             limit = self._blas_threads(1)
         else:
             # One task at a time, so the cores go to BLAS.

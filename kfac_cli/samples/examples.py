@@ -139,10 +139,10 @@ class Examples(NamedTuple):
         return cost_by_sample > cost_by_gradient or needs_several_chunks
 
 
-def by_group(rows: Array, groups: int) -> Floats:
-    """Return `rows` [samples, features] as [groups, samples, features / groups], in float64."""
+def by_group(rows: Array, groups: int, dtype: type = np.float64) -> Array:
+    """Return `rows` [samples, features] as [groups, samples, features / groups], in `dtype`."""
     shape = len(rows), groups, rows.shape[1] // groups
-    return rows.astype(np.float64, copy=False).reshape(shape).swapaxes(0, 1)
+    return rows.astype(dtype, copy=False).reshape(shape).swapaxes(0, 1)
 
 
 def _rotated(rows: Floats, basis: Floats | None) -> Floats:

@@ -72,15 +72,22 @@ class Method(NamedTuple):
         return layer.reduced_tasks() if self.reduce else layer.factor_tasks()
 
     @np.errstate(all="ignore")
-    def results(self, layer: LayerSamples, run: Runner) -> dict[str, Floats]:
+    def results(
+        self, layer: LayerSamples, run: Runner, dtype: str = "float64"
+    ) -> dict[str, Floats]:
         """Return A [in, in] and G [out, out] by name. With several groups each is a stack.
+
+        They are float64, and as exact as their being saved in `dtype` calls for.
 
         EK-FAC adds their eigenvectors QA and QG, and the corrected eigenvalues [out, in], which
         are mean_n (QG^T D[n] QA)^2. An Embedding has A_diagonal [V] in place of A, and no QA.
         """
         divisors = layer.divisors(self.normalize, self.reduce)
         squared_scale = self.grad_scale * self.grad_scale
-        a, g = run(self.tasks(layer)).terms
+        if self.by_example:
+            a, g = run(self.tasks(layer)).terms
+        else:
+            a, g = layer.factor_sums(run, dtype)
         a /= divisors.a
         g *= squared_scale
         g /= divisors.g

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from kfac_cli.choices import PaddingMode
 from kfac_cli.model.arrays import Array, Floats
@@ -29,6 +30,8 @@ RUN = 1792
 MOST_SPREAD = 1.5
 # Under this many multiplications OpenBLAS takes a product without first packing it, a fifth faster.
 UNPACKED = 10**6
+# The most pixels in a float32 product, whose error grows with their number.
+FLOAT32_ROWS = 256
 # With fewer channels the products are too small to be quick.
 LEAST_CHANNELS = 16
 # A 7x7 kernel. The number of regions grows with the kernel, and each costs a call.
@@ -44,6 +47,13 @@ class Stretch(NamedTuple):
 
     pixels: slice
     taps: list[int]
+
+
+class PatchSums(NamedTuple):
+    """Sums over some patches a [in]."""
+
+    gram: Floats  # sum(a a^T) [in, in]
+    totals: Floats | None  # sum(a) [in], if it was asked for
 
 
 def suits(patches: Patches) -> bool:
@@ -67,25 +77,35 @@ def block_examples(patches: Patches) -> int:
     return max(1, round(entries / example_entries))
 
 
-def lag_sums(patches: Patches, first: int, last: int) -> tuple[Floats, Floats]:
-    """Return sum(a a^T) [in, in] and sum(a) [in] over the patches of the examples [first, last)."""
-    geometry = patches.geometry
-    channels = patches.channels
-    pixels, index = _flat_pixels(patches, first, last)
+def read_images(patches: Patches, start: int, stop: int) -> Array:
+    """Read the whole examples that give the samples [start, stop), as [n, H, W, channels]."""
+    locations = math.prod(patches.grid[1:])
+    height, width = patches.image
+    return patches.pixels(np.s_[start // locations : stop // locations, :height, :width])
+
+
+def lag_sums(images: Array, geometry: Geometry, dtype: DTypeLike, with_totals: bool) -> PatchSums:
+    """Return the sums over the patches of `images` [n, H, W, channels].
+
+    The products are taken in `dtype`, and added in float64.
+    """
+    image = images.shape[1:3]
+    channels = images.shape[3]
+    pixels, index = _flat_pixels(images, geometry, dtype)
     row_length = index.shape[2]
     lags = _tap_pairs_by_lag(geometry)
 
     blocks = np.zeros((*geometry.window, *geometry.window, channels, channels))
     totals = np.zeros((*geometry.window, channels))
-    regions = itertools.product(
-        _stretches(geometry, patches.image, 0), _stretches(geometry, patches.image, 1)
-    )
+    regions = itertools.product(_stretches(geometry, image, 0), _stretches(geometry, image, 1))
     for rows, columns in regions:
         visiting = _starting_at(set(itertools.product(rows.taps, columns.taps)), lags)
         offsets = [down * row_length + across for down, across in visiting]
         places = index[:, rows.pixels, columns.pixels].ravel()
-        products, total = _region_sums(pixels, places, offsets)
-        totals[np.ix_(rows.taps, columns.taps)] += total
+        products = _region_sums(pixels, places, offsets)
+        if with_totals:
+            region = images[:, rows.pixels, columns.pixels]
+            totals[np.ix_(rows.taps, columns.taps)] += region.sum(axis=(0, 1, 2), dtype=np.float64)
         for product, pairs in zip(products, visiting.values(), strict=True):
             for p, q in pairs:
                 blocks[(*p, *q)] += product
@@ -95,65 +115,66 @@ def lag_sums(patches: Patches, first: int, last: int) -> tuple[Floats, Floats]:
         block = blocks[(*p, *q)]
         blocks[(*q, *p)] = (block + block.T) / 2 if p == q else block.T
     # A patch's features are in the order (channel, down, across).
-    gram = blocks.transpose(4, 0, 1, 5, 2, 3).reshape(patches.features, -1)
-    return gram, totals.transpose(2, 0, 1).ravel()
+    gram = blocks.transpose(4, 0, 1, 5, 2, 3).reshape(channels * geometry.taps, -1)
+    return PatchSums(gram, totals.transpose(2, 0, 1).ravel() if with_totals else None)
 
 
-def _flat_pixels(patches: Patches, first: int, last: int) -> tuple[Floats, Array]:
-    """Return the examples [first, last) as rows [pixels, channels], and each pixel's row [n, H, W].
+def _flat_pixels(images: Array, geometry: Geometry, dtype: DTypeLike) -> tuple[Array, Array]:
+    """Return `images` as rows [pixels, channels] of `dtype`, and each pixel's row [n, H, W].
 
     Each line and each image is followed by zeros, which H and W include. So a lag is the same
     number of rows from every pixel, and a lag that leaves the image meets a zero.
     """
-    geometry = patches.geometry
-    height, width = patches.image
-    grid = last - first, height + geometry.reach(0) - 1, width + geometry.reach(1) - 1
+    examples, height, width, channels = images.shape
+    grid = examples, height + geometry.reach(0) - 1, width + geometry.reach(1) - 1
     count = math.prod(grid)
     # The spare rows let the last product run past the end.
-    pixels = np.zeros((count + _product_rows(patches.channels), patches.channels))
-    images = pixels[:count].reshape(*grid, patches.channels)
-    images[:, :height, :width] = patches.pixels(np.s_[first:last, :height, :width])
+    pixels = np.zeros((count + _product_rows(channels, dtype), channels), dtype)
+    pixels[:count].reshape(*grid, channels)[:, :height, :width] = images
     return pixels, np.arange(count).reshape(grid)
 
 
-def _region_sums(pixels: Floats, places: Array, offsets: list[int]) -> tuple[Floats, Floats]:
-    """Return sum x[u] x[u + offset]^T [offsets, C, C] and sum x[u] [C], over u in `places`.
+def _region_sums(pixels: Array, places: Array, offsets: list[int]) -> Floats:
+    """Return sum x[u] x[u + offset]^T [offsets, C, C], over u in `places`.
 
     x is `pixels` [rows, C], and `places` ascends.
     """
     channels = pixels.shape[1]
+    most_rows = _product_rows(channels, pixels.dtype)
     products = np.zeros((len(offsets), channels, channels))
-    total = np.zeros(channels)
     for start in range(0, len(places), RUN):
         run = places[start : start + RUN]
-        values = pixels[run]
-        total += values.sum(axis=0)
         low = run[0]
         span = run[-1] + 1 - low
         if span >= MOST_SPREAD * len(run):
-            for product, offset in zip(products, offsets, strict=True):
-                product += values.T @ pixels[run + offset]
+            for first in range(0, len(run), most_rows):
+                piece = run[first : first + most_rows]
+                left = pixels.take(piece, axis=0).T
+                for product, offset in zip(products, offsets, strict=True):
+                    product += left @ pixels.take(piece + offset, axis=0)
             continue
         # With zeros put in the run's few gaps, its partners are slices and need not be gathered.
-        pieces = math.ceil(span / _product_rows(channels))
+        pieces = math.ceil(span / most_rows)
         length = pieces * math.ceil(span / pieces)
         shape = pieces, -1, channels
-        spread = np.zeros((length, channels))
-        spread[run - low] = values
+        is_gap = np.ones(length, bool)
+        is_gap[run - low] = False
+        spread = pixels[low : low + length].copy()
+        spread[is_gap] = 0
         left = spread.reshape(shape).mT
-        by_piece = [
-            left @ pixels[low + offset : low + offset + length].reshape(shape) for offset in offsets
-        ]
-        products += np.sum(by_piece, axis=1)
-    return products, total
+        for product, offset in zip(products, offsets, strict=True):
+            partners = pixels[low + offset : low + offset + length].reshape(shape)
+            product += (left @ partners).sum(axis=0)
+    return products
 
 
-def _product_rows(channels: int) -> int:
-    """Return the most pixels to put in one matrix product."""
+def _product_rows(channels: int, dtype: DTypeLike) -> int:
+    """Return the most pixels to put in one matrix product of `dtype`."""
+    most = FLOAT32_ROWS if np.dtype(dtype) == np.float32 else RUN // 2
     unpacked = UNPACKED // channels**2
     if unpacked < 2 * channels:
-        return RUN // 2  # so thin a product would lose more than it gains from not being packed
-    return min(unpacked, RUN // 2)
+        return most  # so thin a product would lose more than it gains from not being packed
+    return min(unpacked, most)
 
 
 def _tap_pairs_by_lag(geometry: Geometry) -> dict[Offset, list[TapPair]]:

@@ -3,8 +3,6 @@
 `in` and `out` are the features of one group. With `bias`, each input gains a last feature of 1.
 """
 
-import math
-
 import numpy as np
 
 from kfac_cli.model.arrays import Floats
@@ -52,11 +50,15 @@ def factor_sums(batch: Batch, groups: int, bias: bool, start: int, stop: int) ->
 
 def factor_sums_by_lag(inputs: Patches, grads: Samples, bias: bool, start: int, stop: int) -> Sums:
     """Return what `factor_sums` does, faster, for one group and a range of whole examples."""
-    locations = math.prod(inputs.grid[1:])
-    gram, totals = lags.lag_sums(inputs, start // locations, stop // locations)
-    gram = gram[None]
-    if bias:
-        gram = _with_bias(gram, totals[None], samples=stop - start)
+    sums = lags.lag_sums(lags.read_images(inputs, start, stop), inputs.geometry, np.float64, bias)
+    return with_gradients(sums, grads, start, stop)
+
+
+def with_gradients(sums: lags.PatchSums, grads: Samples, start: int, stop: int) -> Sums:
+    """Return the terms of `factor_sums`, given the inputs' `sums`. Their totals make a bias."""
+    gram = sums.gram[None]
+    if sums.totals is not None:
+        gram = _with_bias(gram, sums.totals[None], samples=stop - start)
     g = by_group(grads.rows(start, stop), groups=1)
     return Sums([gram, g.mT @ g])
 

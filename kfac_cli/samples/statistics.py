@@ -12,7 +12,7 @@ from kfac_cli.errors import DimensionMismatchError, InvalidParameterError
 from kfac_cli.limits import require_result
 from kfac_cli.model.arrays import Floats
 from kfac_cli.numerics.accumulate import Range, Sums, ranges
-from kfac_cli.samples import lags, products
+from kfac_cli.samples import float32, lags, products
 from kfac_cli.samples.batch import Batch
 from kfac_cli.samples.examples import Basis, Examples
 from kfac_cli.samples.geometry import Columns, Geometry
@@ -80,24 +80,36 @@ class LayerSamples:
         """Return the number of the layer's weights, its bias included."""
         return self.groups * self.group_out * self.group_in
 
+    def cross_sum(self, run: Runner, dtype: str) -> Floats:
+        """Return sum(g a^T) [groups, out, in], as exactly as a result of `dtype` calls for."""
+        if dtype == "float32" and float32.suits_cross(self.batches, self.groups):
+            tasks = self._cross_tasks(float32.cross_sums)
+            if terms := float32.attempt(run, tasks, float32.CROSS_ERROR):
+                return terms[0]
+        return run(self.cross_tasks()).terms[0]
+
+    def factor_sums(self, run: Runner, dtype: str) -> list[Floats]:
+        """Return the sums of `factor_tasks`, as exactly as a result of `dtype` calls for."""
+        by_lag = all(self._suits_lags(batch) for batch in self.batches)
+        if dtype == "float32" and by_lag and float32.suits_factors(self.batches):
+            tasks = []
+            for batch in self.batches:
+                tasks += self._lag_tasks(float32.factor_sums_by_lag, batch)
+            if terms := float32.attempt(run, tasks, float32.FACTOR_ERROR):
+                return terms
+        return run(self.factor_tasks()).terms
+
     def cross_tasks(self) -> list[Range[Sums]]:
         """Return tasks that merge to sum(g a^T) [groups, out, in]."""
-        self._require_stack("the statistic", self.group_out, self.group_in, COPIES)
-        tasks = []
-        for batch in self.batches:
-            measure = partial(products.cross_sums, batch, self.groups, self.add_bias)
-            tasks += sample_tasks(measure, batch.sides, batch.grid, self.weights)
-        return tasks
+        return self._cross_tasks(products.cross_sums)
 
     def factor_tasks(self) -> list[Range[Sums]]:
         """Return tasks that merge to sum(a a^T) [groups, in, in], sum(g g^T) [groups, out, out]."""
         entries = self._checked_factor_entries()
         tasks = []
         for batch in self.batches:
-            inputs = batch.inputs
-            is_plain = self.groups == 1 and batch.mask is None
-            if is_plain and isinstance(inputs, Patches) and lags.suits(inputs):
-                tasks += self._lag_tasks(inputs, batch.grads, entries)
+            if self._suits_lags(batch):
+                tasks += self._lag_tasks(products.factor_sums_by_lag, batch)
             else:
                 measure = partial(products.factor_sums, batch, self.groups, self.add_bias)
                 tasks += sample_tasks(measure, batch.sides, batch.grid, entries)
@@ -150,11 +162,27 @@ class LayerSamples:
             )
         return Divisors(self.samples, self.examples)
 
-    def _lag_tasks(self, inputs: Patches, grads: Samples, entries: int) -> list[Range[Sums]]:
-        """Return one batch's `factor_tasks`, done by lags. The factors have so many `entries`."""
+    def _cross_tasks(self, block_sums: Callable[..., Sums]) -> list[Range[Sums]]:
+        """Return tasks that call `block_sums`, which is like `products.cross_sums`."""
+        self._require_stack("the statistic", self.group_out, self.group_in, COPIES)
+        tasks = []
+        for batch in self.batches:
+            measure = partial(block_sums, batch, self.groups, self.add_bias)
+            tasks += sample_tasks(measure, batch.sides, batch.grid, self.weights)
+        return tasks
+
+    def _suits_lags(self, batch: Batch) -> bool:
+        is_plain = self.groups == 1 and batch.mask is None
+        return is_plain and isinstance(batch.inputs, Patches) and lags.suits(batch.inputs)
+
+    def _lag_tasks(self, block_sums: Callable[..., Sums], batch: Batch) -> list[Range[Sums]]:
+        """Return tasks that call `block_sums`, which is like `products.factor_sums_by_lag`."""
+        inputs, grads = batch.sides
+        assert isinstance(inputs, Patches)
+        entries = self._checked_factor_entries()
         step = lags.block_examples(inputs) * math.prod(inputs.grid[1:])
         working_entries = step * (3 * inputs.channels + 2 * grads.features) + COPIES * entries
-        measure = partial(products.factor_sums_by_lag, inputs, grads, self.add_bias)
+        measure = partial(block_sums, inputs, grads, self.add_bias)
         return ranges(measure, inputs.count, step, [inputs.array, grads.array], working_entries)
 
     def _example_tasks(

@@ -189,7 +189,7 @@ def _layer_factors(
     divisor_of = {"A": divisors.a, "A_diagonal": divisors.a, "G": divisors.g}
     arrays = {}
     rows = []
-    for name, values in method.results(layer, workers.total).items():
+    for name, values in method.results(layer, workers.total, dtype).items():
         arrays[name] = narrow(values, dtype, name)
         row: Row = {
             "name": name,

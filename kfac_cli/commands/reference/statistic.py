@@ -63,9 +63,10 @@ def _statistic(
         opened = open_layer(sources, inputs, grads, options, groups)
         layer = opened.samples
         writer = Writer(options, ["result"], opened.snapshots)
-        mean = workers.total(layer.cross_tasks()).terms[0] / layer.samples
+        dtype = written_type(options, opened.arrays)
+        mean = layer.cross_sum(workers.total, dtype) / layer.samples
         remarks = masked_gradient(layer, workers.total)
-    values = narrow(arrange(mean, layout), written_type(options, opened.arrays))
+    values = narrow(arrange(mean, layout), dtype)
     row = {
         "samples": layer.samples,
         "groups": groups,
