@@ -15,7 +15,7 @@ import kfac_cli
 from kfac_cli.cli.app import COMMANDS, MATRIX_COMMANDS
 from kfac_cli.commands.explain.registry import topics
 from kfac_cli.options.config_file import KEYS, OVERRIDE_KEYS
-from kfac_cli.sources.layouts import recognise as layouts
+from kfac_cli.sources.layouts import known as layouts
 from tests.support import ROOT
 
 PAGES = [
@@ -99,7 +99,7 @@ def test_python_examples():
 
 def test_docs_cover_every_command():
     reference = (ROOT / "docs" / "commands.md").read_text()
-    for name in [*COMMANDS, *(f"matrix {function.__name__}" for function in MATRIX_COMMANDS)]:
+    for name in [*COMMANDS, *(f"matrix {name}" for name in MATRIX_COMMANDS)]:
         assert f"kfac {name} " in reference
 
 

@@ -1,5 +1,6 @@
 """The command tree, and the one place where errors become exit codes."""
 
+import importlib
 import os
 import sys
 from collections.abc import Sequence
@@ -7,36 +8,31 @@ from typing import Annotated
 
 import typer
 
-from kfac_cli.cli import compare, diagnose, gates, matrix, statistics, transform
 from kfac_cli.cli.groups import Command, expand
 from kfac_cli.cli.view import TROUBLE, say
 from kfac_cli.errors import KfacError
 from kfac_cli.spelling import as_flags
 from kfac_cli.version import __version__
 
-COMMANDS: dict[str, Command] = {
-    "conv-stat": statistics.conv_stat,
-    "grouped": statistics.grouped,
-    "bn-stats": statistics.bn_stats,
-    "factors": statistics.factors,
-    "fisher": statistics.fisher,
-    "inspect": diagnose.inspect,
-    "condition": diagnose.condition,
-    "spectrum": diagnose.spectrum,
-    "check": gates.check,
-    "history": gates.history,
-    "explain": gates.explain,
-    "compare": compare.compare,
-    "regularize": transform.regularize,
-    "precondition": transform.precondition,
+# The module of `kfac_cli.cli` that has each command, as a function of the same name. A run imports
+# only its own, since declaring the options of all would take a tenth of a short run.
+COMMANDS = {
+    "conv-stat": "statistics",
+    "grouped": "statistics",
+    "bn-stats": "statistics",
+    "factors": "statistics",
+    "fisher": "statistics",
+    "inspect": "diagnose",
+    "condition": "diagnose",
+    "spectrum": "diagnose",
+    "check": "gates",
+    "history": "gates",
+    "explain": "gates",
+    "compare": "compare",
+    "regularize": "transform",
+    "precondition": "transform",
 }
-MATRIX_COMMANDS: list[Command] = [
-    matrix.kron,
-    matrix.ema,
-    matrix.diag,
-    matrix.symmetrize,
-    matrix.clamp,
-]
+MATRIX_COMMANDS = "kron", "ema", "diag", "symmetrize", "clamp"
 
 
 def _print_version(wanted: bool) -> None:
@@ -64,7 +60,7 @@ def _root(
 
 
 def build(only: str | None = None) -> typer.Typer:
-    """The app; with `only` that command, since Typer sets up every option that it is given."""
+    """Return the app. If `only` names a command, it has that one alone, and is quick to build."""
     # Rich's help would take `[out, in]` for markup.
     app = typer.Typer(
         callback=_root,
@@ -73,15 +69,24 @@ def build(only: str | None = None) -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for name, function in COMMANDS.items():
-        if only not in COMMANDS or name == only:
-            app.command(name)(expand(function))
-    if only not in COMMANDS:
-        group = typer.Typer(help=matrix.__doc__, no_args_is_help=True, rich_markup_mode=None)
-        for function in MATRIX_COMMANDS:
-            group.command()(expand(function))
-        app.add_typer(group, name="matrix")
+    if only in COMMANDS:
+        app.command(only)(_command(COMMANDS[only], only))
+        return app
+    for name, module in COMMANDS.items():
+        app.command(name)(_command(module, name))
+    from kfac_cli.cli import matrix
+
+    group = typer.Typer(help=matrix.__doc__, no_args_is_help=True, rich_markup_mode=None)
+    for name in MATRIX_COMMANDS:
+        group.command(name)(_command("matrix", name))
+    app.add_typer(group, name="matrix")
     return app
+
+
+def _command(module: str, name: str) -> Command:
+    """Import the command `name` from a module of this package, and return it ready for Typer."""
+    imported = importlib.import_module(f"kfac_cli.cli.{module}")
+    return expand(getattr(imported, name.replace("-", "_")))
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import tomllib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -70,6 +69,8 @@ def in_config(path: str, error: InvalidParameterError) -> InvalidParameterError:
 
 def _document(path: str) -> Table:
     """Return the whole TOML file at `path`, or raise InvalidParameterError with the reason."""
+    import tomllib
+
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
         return tomllib.loads(text)

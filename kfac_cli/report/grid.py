@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rich import box
 from rich.cells import cell_len
-from rich.table import Table
 from rich.text import Text
 
 from kfac_cli.report.content import Column, Row
@@ -94,6 +92,9 @@ def _split(first: _Strip, others: Sequence[_Strip], width: int) -> list[list[_St
 
 def _header(page: Page, strips: Sequence[_Strip]) -> list[Text]:
     """Return the titles and the rule under them. At the table's own width Rich crops nothing."""
+    from rich import box
+    from rich.table import Table
+
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
     for strip in strips:
         table.add_column(

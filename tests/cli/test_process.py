@@ -20,7 +20,7 @@ from tests.support import KFAC, peak_mebibytes, save, shell
 ON_ARRAYS = [name for name in COMMANDS if name != "explain"]
 
 
-@pytest.mark.parametrize("name", [*ON_ARRAYS, *(f"matrix {f.__name__}" for f in MATRIX_COMMANDS)])
+@pytest.mark.parametrize("name", [*ON_ARRAYS, *(f"matrix {name}" for name in MATRIX_COMMANDS)])
 def test_help_has_formula_shapes_and_example(kfac, name):
     text = kfac(f"{name} --help").out
     assert all(word in text for word in ("Formula:", "Shapes:", "Example:", f"kfac {name} "))

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kfac_cli.commands.check.judge import RULES as CHECK_RULES
-from kfac_cli.commands.history.judge import RULES as HISTORY_RULES
 from kfac_cli.errors import InvalidParameterError
 from kfac_cli.options.config import Config
 from kfac_cli.options.config_file import in_config, load_config
@@ -26,7 +24,9 @@ class Topic(NamedTuple):
 
 def topics() -> list[Topic]:
     """Return every rule and hint, each command's in its own order."""
+    from kfac_cli.commands.check.judge import RULES as CHECK_RULES
     from kfac_cli.commands.compare.registry import HINTS
+    from kfac_cli.commands.history.judge import RULES as HISTORY_RULES
 
     return [
         *(Topic(x.name, "check", x.severity, x.explanation()) for x in CHECK_RULES),
@@ -52,6 +52,12 @@ def gate_config(path: FilePath | None, ignore: Sequence[str]) -> Config:
 
 
 def _require_rules(names: Sequence[str]) -> None:
+    """Raise unless each of `names` is a rule. With no names, no rule is loaded."""
+    if not names:
+        return
+    from kfac_cli.commands.check.judge import RULES as CHECK_RULES
+    from kfac_cli.commands.history.judge import RULES as HISTORY_RULES
+
     known = [rule.name for rule in CHECK_RULES]
     known += [rule.name for rule in HISTORY_RULES if rule.name not in known]
     for name in names:

@@ -19,23 +19,6 @@ from kfac_cli.sources.layouts import flattened, plain
 from kfac_cli.sources.layouts.global_step import global_step
 from kfac_cli.sources.layouts.hessians import symmetric_weight_notes
 from kfac_cli.sources.layouts.leftovers import leftovers
-from kfac_cli.sources.layouts.libraries import (
-    bergson,
-    curvlinops,
-    dash,
-    distributed_shampoo,
-    emerging_optimizers,
-    heavyball,
-    kfac_jax,
-    kfac_pytorch,
-    kronfluence,
-    laplace,
-    optax_shampoo,
-    pytorch_optimizer,
-    soap,
-    splus,
-    timm_kron,
-)
 from kfac_cli.sources.layouts.narrowing import names_only_stored_form, narrowed
 from kfac_cli.sources.layouts.optimisers.attaching import with_parameters
 from kfac_cli.sources.layouts.optimisers.finding import Optimisers, find_optimisers
@@ -45,25 +28,6 @@ from kfac_cli.sources.layouts.settings import settings_in
 from kfac_cli.sources.layouts.weights import with_weights
 from kfac_cli.spelling import option
 from kfac_cli.text import count, natural, some
-
-# The layouts that are sought among the objects of each checkpoint.
-IN_OBJECTS: list[Layout] = [
-    kfac_pytorch,
-    curvlinops,
-    laplace,
-    distributed_shampoo,
-    soap,
-    heavyball,
-    pytorch_optimizer,
-    dash,
-    emerging_optimizers,
-    splus,
-    timm_kron,
-    kfac_jax,
-    optax_shampoo,
-]
-# Those that are sought among the files of a folder.
-IN_FOLDERS: list[Layout] = [kronfluence, bergson]
 
 
 class ReadOptions(NamedTuple):
@@ -179,6 +143,8 @@ def _readers(store: Store, options: ReadOptions) -> Iterator[tuple[Layout, Layou
             yield layout, reader_at(root, scope=file, home=home)
 
     if tree.file and tree.file.kind in ("folder", MEMORY):
+        from kfac_cli.sources.layouts.known import IN_FOLDERS
+
         for layout in IN_FOLDERS:
             for root in layout.find(tree):
                 yield layout, reader_at(root, scope=root, home=root)
@@ -186,6 +152,8 @@ def _readers(store: Store, options: ReadOptions) -> Iterator[tuple[Layout, Layou
 
 def _layouts_in(file: Node) -> list[tuple[Layout, Node]]:
     """Return each layout that is found in `file` itself, with the node where it starts."""
+    from kfac_cli.sources.layouts.known import IN_OBJECTS
+
     matches: list[tuple[Layout, Node]] = []
     for layout in IN_OBJECTS:
         matches += [(layout, root) for root in layout.find(file) if root.top is file]
@@ -240,5 +208,8 @@ def _notes(
         yield f"{path}: passed over {files} that kfac does not read: {some(names, 3)}."
     if options.declared and not recognised:
         yield f"{store.address.text}: no array matches the patterns of the config's layouts."
-    if kronfluence.is_file_of_sums(path) or bergson.is_file_of_sums(path):
-        yield f"{path} holds undivided sums. Give its dump's folder to get the factors."
+    if path.endswith(".safetensors"):
+        from kfac_cli.sources.layouts.known import is_file_of_sums
+
+        if is_file_of_sums(path):
+            yield f"{path} holds undivided sums. Give its dump's folder to get the factors."
