@@ -178,6 +178,8 @@ MAKERS: dict[str, Callable[[Path], None]] = {
     "resnet50_x10.h5": lambda path: resnet50(path, 10),
     "patches.npy": lambda path: samples(path, (SAMPLES, 576), True),
     "grads.npy": lambda path: samples(path, (SAMPLES, 64), False),
+    "patches_x4.npy": lambda path: samples(path, (4 * SAMPLES, 576), True),
+    "grads_x4.npy": lambda path: samples(path, (4 * SAMPLES, 64), False),
     "patches_x10.npy": lambda path: samples(path, (10 * SAMPLES, 576), True),
     "grads_x10.npy": lambda path: samples(path, (10 * SAMPLES, 64), False),
     "acts.npy": lambda path: samples(path, (128, 64, 56, 56), True),
@@ -209,5 +211,11 @@ def ensure(folder: Path, name: str) -> None:
 
 
 def remove(folder: Path, name: str) -> None:
-    if name in MAKERS and (path := folder / name).exists():
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    """Delete the input `name` if it is one."""
+    if name not in MAKERS:
+        return
+    path = folder / name
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -9,14 +9,33 @@ import sys
 import zipfile
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+# Rows that are worked on at once: few enough to stay in the cache.
+BLOCK_ROWS = 256
+
+
+def map_npy(path):
+    return np.asarray(np.load(path, mmap_mode="r"))
+
+
+def blocks(values):
+    return [slice(start, start + BLOCK_ROWS) for start in range(0, len(values), BLOCK_ROWS)]
+
+
+def damped(factor, damping):
+    """A float64 copy of `factor`, with `damping` added to its diagonal."""
+    copy = factor.astype(np.float64)
+    copy.flat[:: len(copy) + 1] += float(damping)
+    return copy
 
 
 def cond(path):
-    return np.linalg.cond(np.load(path).astype(np.float64))
+    return np.linalg.cond(map_npy(path).astype(np.float64))
 
 
 def eigvalsh(path, damping="0"):
-    values = np.linalg.eigvalsh(np.load(path).astype(np.float64)) + float(damping)
+    values = np.linalg.eigvalsh(map_npy(path).astype(np.float64)) + float(damping)
     return values[-1] / values[0] if values[0] > 0 else np.inf
 
 
@@ -24,41 +43,83 @@ def cond_loop(path, damping):
     import h5py
 
     with h5py.File(path) as file:
-        factors = (layer[side][()].astype(np.float64) for layer in file.values() for side in "AG")
-        return [np.linalg.cond(m + float(damping) * np.eye(len(m))) for m in factors]
+        factors = (layer[side][()] for layer in file.values() for side in "AG")
+        return [np.linalg.cond(damped(m, damping)) for m in factors]
 
 
 def clamp(path, floor, dtype="float32"):
-    values, vectors = np.linalg.eigh(np.load(path).astype(np.float64))
+    values, vectors = np.linalg.eigh(map_npy(path).astype(np.float64))
     return ((vectors * np.maximum(values, float(floor))) @ vectors.T).astype(dtype)
 
 
-def product(patches, grads, dtype="float32"):
-    a, g = (np.load(path).astype(dtype, copy=False) for path in (patches, grads))
-    return g.T @ a / len(a)
+def product(patches, grads):
+    """The one-line script."""
+    a = np.load(patches)
+    return np.load(grads).T @ a / len(a)
+
+
+def product_mapped(patches, grads):
+    """The same with nothing copied, which is the quickest that NumPy gets."""
+    a = map_npy(patches)
+    return map_npy(grads).T @ a / len(a)
+
+
+def product_float64(patches, grads):
+    a = map_npy(patches)
+    g = map_npy(grads)
+    return sum(np.float64(g[rows]).T @ np.float64(a[rows]) for rows in blocks(a)) / len(a)
 
 
 def moments(path, dtype="float32"):
-    values = np.load(path).astype(dtype, copy=False)
-    return np.stack([values.mean(axis=0), values.var(axis=0)])
+    """Each column's mean and variance, a block at a time so that no temporary leaves the cache."""
+    values = map_npy(path)
+    sizes = []
+    means = []
+    variances = []
+    for rows in blocks(values):
+        block = values[rows].astype(dtype, copy=False)
+        mean = block.mean(axis=0)
+        centred = block - mean
+        sizes.append(len(block))
+        means.append(mean)
+        variances.append(np.einsum("ij,ij->j", centred, centred) / len(block))
+    mean = np.average(means, axis=0, weights=sizes)
+    variance = np.average(variances + (means - mean) ** 2, axis=0, weights=sizes)
+    return np.stack([mean, variance])
 
 
 def im2col(acts, grads, dtype="float32"):
-    x, g = (np.load(path).astype(dtype, copy=False) for path in (acts, grads))
-    padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)])
-    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), axis=(2, 3))
-    a = windows.transpose(0, 2, 3, 1, 4, 5).reshape(-1, 9 * x.shape[1])
-    g = g.transpose(0, 2, 3, 1).reshape(len(a), -1)
-    return np.concatenate([(a.T @ a).ravel(), (g.T @ g).ravel()]) / len(a)
+    """A and G of a 3x3 layer, an example at a time, in buffers that are used again."""
+    images = map_npy(acts)
+    gradients = map_npy(grads)
+    examples, channels, height, width = images.shape
+    padded = np.zeros((channels, height + 2, width + 2), dtype)
+    windows = sliding_window_view(padded, (3, 3), axis=(1, 2)).transpose(0, 3, 4, 1, 2)
+    patches = np.empty(windows.shape, dtype)
+    a = patches.reshape(9 * channels, -1)
+    a_sum = g_sum = 0
+    for image, gradient in zip(images, gradients, strict=True):
+        padded[:, 1:-1, 1:-1] = image
+        patches[...] = windows
+        g = gradient.reshape(len(gradient), -1).astype(dtype, copy=False)
+        a_sum += a @ a.T
+        g_sum += g @ g.T
+    return np.concatenate([a_sum.ravel(), g_sum.ravel()]) / (examples * height * width)
 
 
 def unfold(acts, grads):
+    """The same with PyTorch."""
     import torch
 
-    x, g = (torch.from_numpy(np.load(path)) for path in (acts, grads))
-    a = torch.nn.functional.unfold(x, 3, padding=1).transpose(1, 2).flatten(0, 1)
-    g = g.flatten(2).transpose(1, 2).flatten(0, 1)
-    return (torch.cat([(a.T @ a).ravel(), (g.T @ g).ravel()]) / len(a)).numpy()
+    images = torch.from_numpy(np.load(acts, mmap_mode="c"))
+    gradients = torch.from_numpy(np.load(grads, mmap_mode="c"))
+    a_sum = g_sum = 0
+    for image, gradient in zip(images, gradients, strict=True):
+        a = torch.nn.functional.unfold(image, 3, padding=1)
+        g = gradient.flatten(1)
+        a_sum += a @ a.T
+        g_sum += g @ g.T
+    return (torch.cat([a_sum.ravel(), g_sum.ravel()]) / images[:, 0].numel()).numpy()
 
 
 def mapped(path):
@@ -115,7 +176,7 @@ def statistics(folder, load, xp):
 def history_torch(folder):
     import torch
 
-    return statistics(folder, lambda path: factors_of(torch.load(path)), torch)
+    return statistics(folder, lambda path: factors_of(torch.load(path, mmap=True)), torch)
 
 
 def history_mapped(folder):
@@ -139,12 +200,11 @@ def cholesky_loop(path, damping):
     """Only whether each damped factor is positive definite."""
     from scipy.linalg.lapack import dpotrf
 
-    found = []
+    is_definite = []
     for m in mapped(path):
-        m = m.astype(np.float64)
-        m.flat[:: len(m) + 1] += float(damping)
-        found.append(dpotrf(m.T, overwrite_a=True, clean=False)[1] == 0)
-    return found
+        _, failure = dpotrf(damped(m, damping).T, overwrite_a=True, clean=False)
+        is_definite.append(failure == 0)
+    return is_definite
 
 
 def check_and_read(plain, with_moments):
@@ -164,9 +224,8 @@ def check_and_read(plain, with_moments):
 
 
 def cholesky_numpy(path, damping):
-    return [
-        np.linalg.cholesky(m + float(damping) * np.eye(len(m)))[-1, -1] > 0 for m in mapped(path)
-    ]
+    """The same with NumPy, which raises where a factor is not."""
+    return [np.linalg.cholesky(damped(m, damping))[-1, -1] > 0 for m in mapped(path)]
 
 
 if __name__ == "__main__":

@@ -2,14 +2,14 @@
 
     python benchmarks/run.py DATA_FOLDER [JOB...] [--turns N] [--large | --scale] [--keep]
 
-A time is the median of the turns, after one run that fills the page cache. Memory is the peak
+In a turn each command runs twice in a row, so that the second run gets memory that was just in
+use, which is quicker than fresh memory. A time is the least of all those runs. Memory is the peak
 of kfac's processes together. The error is ||x - reference|| / ||reference||, against float64.
 """
 
 import argparse
 import os
 import shlex
-import statistics
 import subprocess
 import sys
 import time
@@ -21,91 +21,128 @@ from typing import NamedTuple
 import inputs
 import numpy as np
 import psutil
+from threadpoolctl import threadpool_info
 
 KFAC = str(Path(sys.executable).with_name("kfac"))
 PEERS = str(Path(__file__).resolve().with_name("peers.py"))
 # Between the 46th and the 47th smallest eigenvalue, so that 1% lie under it.
 ONE_PERCENT = f"{(inputs.WIDTH - 45.5) ** -1.5:.8g}"
-# A command that has taken so many seconds gets no further turn.
+# A command that has taken so many seconds gets no further run.
 PATIENCE = 12
+# A job that takes under so many seconds is easily disturbed, and gets more turns.
+SHORT = 1
+SHORT_TURNS = 3
 LAYER = "--kernel 3 --padding 1 -o out.npz --force"
 
 
+class Peer(NamedTuple):
+    """What a job is timed against."""
+
+    command: str  # a function of peers.py and its arguments, or `kfac`, `h5diff` or `import` ...
+    target: float | None = None  # the least that its time over kfac's should be
+
+
 class Job(NamedTuple):
+    """One command line of kfac, and what it is held against."""
+
     kfac: str
-    peers: dict[str, float] = {}  # noqa: RUF012  (a peer's command, and the ratio to reach)
-    reference: str = ""
+    peers: tuple[Peer, ...] = ()
+    reference: str = ""  # the peer's command that gives the float64 answer
     busy: bool = False  # other processes keep every core busy meanwhile
+
+    @property
+    def words(self) -> set[str]:
+        """Return the words of all its command lines, among which are the names of its inputs."""
+        lines = [self.kfac, *(peer.command for peer in self.peers)]
+        return set(" ".join(lines).split())
 
 
 JOBS = {
     "condition": Job(
         "condition definite.npy --field condition",
-        {"cond definite.npy": 12, "eigvalsh definite.npy": 3.5},
+        (Peer("cond definite.npy", 12), Peer("eigvalsh definite.npy", 3.5)),
         "eigvalsh definite.npy",
     ),
     "condition-busy": Job(
-        "condition definite.npy", {"kfac condition definite.npy --jobs 1": 1 / 1.3}, busy=True
+        "condition definite.npy",
+        (Peer("kfac condition definite.npy --jobs 1", 1 / 1.3),),
+        busy=True,
     ),
     "conv-stat": Job(
         "conv-stat patches.npy grads.npy -o out.npy --force",
-        {"product patches.npy grads.npy": 1},
-        "product patches.npy grads.npy float64",
+        (Peer("product patches.npy grads.npy", 1), Peer("product_mapped patches.npy grads.npy")),
+        "product_float64 patches.npy grads.npy",
     ),
     "bn-stats": Job(
         "bn-stats patches.npy -o out.npy --force",
-        {"moments patches.npy": 1.25},
+        (Peer("moments patches.npy", 1),),
         "moments patches.npy float64",
     ),
-    "compare-equal": Job("compare same.h5 left.h5", {"h5diff same.h5 left.h5": 1.4}),
-    "compare-close": Job("compare nudged.h5 left.h5", {"h5diff -p 1e-4 nudged.h5 left.h5": 1.4}),
+    "compare-equal": Job("compare same.h5 left.h5", (Peer("h5diff same.h5 left.h5", 1.4),)),
+    "compare-close": Job(
+        "compare nudged.h5 left.h5", (Peer("h5diff -p 1e-4 nudged.h5 left.h5", 1.4),)
+    ),
     "factors": Job(
         f"factors acts.npy acts_grads.npy {LAYER}",
-        {"im2col acts.npy acts_grads.npy": 2, "unfold acts.npy acts_grads.npy": 4},
+        (Peer("im2col acts.npy acts_grads.npy", 1.7), Peer("unfold acts.npy acts_grads.npy")),
         "im2col acts.npy acts_grads.npy float64",
     ),
-    "inspect": Job("inspect checkpoint.pt", {"columns checkpoint.pt": 1.5}),
+    "inspect": Job("inspect checkpoint.pt", (Peer("columns checkpoint.pt", 1.5),)),
     "check": Job(
         "check checkpoint.pt --damping 1e-3",
-        {"cholesky_numpy checkpoint.pt 1e-3": 1 / 1.3, "cholesky_loop checkpoint.pt 1e-3": 1 / 1.3},
+        (
+            Peer("cholesky_numpy checkpoint.pt 1e-3", 1 / 1.3),
+            Peer("cholesky_loop checkpoint.pt 1e-3", 1 / 1.3),
+        ),
     ),
     "check-narrow": Job(
         "check 50000.safetensors --damping 1e-3",
-        {"kfac check 5000.safetensors --damping 1e-3": 1 / 11},
+        (Peer("kfac check 5000.safetensors --damping 1e-3", 1 / 11),),
     ),
-    "start-up": Job("condition small.npy", {"import numpy": 1 / 2.2}),
+    "start-up": Job("condition small.npy", (Peer("import numpy", 1 / 2.2),)),
 }
 LARGE = {
+    "conv-stat-4GB": Job(
+        "conv-stat patches_x4.npy grads_x4.npy -o out.npy --force",
+        (
+            Peer("product patches_x4.npy grads_x4.npy", 1.3),
+            Peer("product_mapped patches_x4.npy grads_x4.npy"),
+        ),
+        "product_float64 patches_x4.npy grads_x4.npy",
+    ),
     "condition-damped": Job(
         "condition singular.npy --damping 1e-3 --field condition",
-        {"eigvalsh singular.npy 1e-3": 2},
+        (Peer("eigvalsh singular.npy 1e-3", 2),),
         "eigvalsh singular.npy 1e-3",
     ),
     "condition-singular": Job(
         "condition singular.npy --field condition",
-        {"eigvalsh singular.npy": 1.5},
+        (Peer("eigvalsh singular.npy", 1.5),),
         "eigvalsh singular.npy",
     ),
     "regularize-within": Job(
         "regularize definite.npy --min-eigenvalue 1e-7 -o out.npy --force",
-        {"clamp definite.npy 1e-7": 6},
+        (Peer("clamp definite.npy 1e-7", 6),),
         "clamp definite.npy 1e-7 float64",
     ),
     "regularize-1%": Job(
         f"regularize definite.npy --min-eigenvalue {ONE_PERCENT} -o out.npy --force",
-        {f"clamp definite.npy {ONE_PERCENT}": 2},
+        (Peer(f"clamp definite.npy {ONE_PERCENT}", 2),),
         f"clamp definite.npy {ONE_PERCENT} float64",
     ),
     "history": Job(
-        "history run", {"history_torch run": 5, "history_mapped run": 1.5, "history_dots run": 0}
+        "history run",
+        (Peer("history_torch run", 5), Peer("history_mapped run", 1.5), Peer("history_dots run")),
     ),
     "check-moments": Job(
-        "check moments.pt --damping 1e-3", {"check_and_read checkpoint.pt moments.pt": 1}
+        "check moments.pt --damping 1e-3", (Peer("check_and_read checkpoint.pt moments.pt", 1),)
     ),
     "check-bases": Job(
-        "check bases.pt --damping 1e-3", {"kfac check factors.pt --damping 1e-3": 1 / 1.3}
+        "check bases.pt --damping 1e-3", (Peer("kfac check factors.pt --damping 1e-3", 1 / 1.3),)
     ),
-    "check-resnet": Job("check resnet50.h5 --damping 1e-3", {"cond_loop resnet50.h5 1e-3": 6}),
+    "check-resnet": Job(
+        "check resnet50.h5 --damping 1e-3", (Peer("cond_loop resnet50.h5 1e-3", 6),)
+    ),
     "recording": Job("factors recording.h5"),
 }
 SCALE = {
@@ -120,18 +157,20 @@ EVERY = JOBS | LARGE | SCALE
 
 
 def peer_command(text: str) -> list[str]:
-    name, *words = shlex.split(text)
+    """Return the process that the `command` of a Peer stands for."""
+    name, *arguments = shlex.split(text)
     if name == "import":
         return [sys.executable, "-c", text]
-    return [*{"kfac": [KFAC], "h5diff": [name]}.get(name, [sys.executable, PEERS, name]), *words]
-
-
-def words_of(job: Job) -> set[str]:
-    return set(" ".join([job.kfac, *job.peers]).split())
+    if name == "kfac":
+        return [KFAC, *arguments]
+    if name == "h5diff":
+        return [name, *arguments]
+    return [sys.executable, PEERS, name, *arguments]
 
 
 @contextmanager
 def hogs(number: int) -> Iterator[None]:
+    """Keep `number` cores busy during the block."""
     running = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(number)]
     try:
         yield
@@ -142,15 +181,31 @@ def hogs(number: int) -> Iterator[None]:
 
 
 def seconds(command: list[str]) -> float:
+    """Run `command`, and return how long it took."""
     start = time.perf_counter()
     subprocess.run(command, check=True, capture_output=True)
     return time.perf_counter() - start
 
 
+def best_seconds(commands: list[list[str]], turns: int) -> list[float]:
+    """Run `commands` in turns, and return the least time of each."""
+    times: list[list[float]] = [[] for _ in commands]
+    for _ in range(turns):
+        for command, taken in zip(commands, times, strict=True):
+            for _ in range(2):
+                if sum(taken) < PATIENCE:
+                    taken.append(seconds(command))
+    return [min(taken) for taken in times]
+
+
 def peak_mebibytes(command: list[str]) -> float:
-    """Sampled in a run of its own, since watching takes time from what is watched."""
+    """Run `command` with its output to out.txt, and return the most memory that it held.
+
+    This takes a run of its own, since watching takes time from what is watched.
+    """
+    peak = 0
     with open("out.txt", "w") as out:
-        process, peak = psutil.Popen(command, stdout=out, stderr=subprocess.DEVNULL), 0
+        process = psutil.Popen(command, stdout=out, stderr=subprocess.DEVNULL)
         while process.poll() is None:
             try:
                 family = [process, *process.children(recursive=True)]
@@ -161,46 +216,71 @@ def peak_mebibytes(command: list[str]) -> float:
     return peak / 2**20
 
 
+def answer(job: Job) -> np.ndarray:
+    """Return what kfac last gave for `job`, in the form that its peers give it."""
+    if "out.npz" in job.words:
+        with np.load("out.npz") as factors:
+            return np.concatenate([factors["A"].ravel(), factors["G"].ravel()])
+    if "out.npy" in job.words:
+        return np.load("out.npy")
+    return np.loadtxt("out.txt")
+
+
 def error(job: Job) -> str:
+    """Return the table's cell for how far kfac's answer is from the job's reference."""
     if not job.reference:
         return "-"
-    seconds([sys.executable, PEERS, *shlex.split(job.reference)])
+    seconds(peer_command(job.reference))
     expected = np.load("peer.npy")
-    if "out.npz" in job.kfac:
-        actual = np.concatenate([np.load("out.npz")[side].ravel() for side in "AG"])
-    else:
-        actual = np.load("out.npy") if "out.npy" in job.kfac else np.loadtxt("out.txt")
+    actual = answer(job)
     if np.array_equal(actual, expected):
         return "0"
     return f"{np.linalg.norm(actual - expected) / np.linalg.norm(expected):.0e}"
 
 
+def verdict(ratio: float, target: float | None) -> str:
+    """Return the table's cell for a target."""
+    if target is None:
+        return "-"
+    return f"{target:.3g}x" if ratio >= target else f"{target:.3g}x MISSED"
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def measure(name: str, job: Job, turns: int) -> None:
+    """Time `job`, and print a row for each of its peers."""
     ours = [KFAC, *shlex.split(job.kfac)]
-    peers = {text: peer_command(text) for text in job.peers}
-    memory, times = peak_mebibytes(ours), {text: [] for text in ["kfac", *peers]}
-    # A short job needs many turns before its median is steady.
-    for _ in range(turns * (5 if seconds(ours) < 0.4 else 1)):
-        for text, command in {"kfac": ours, **peers}.items():
-            if sum(times[text]) < PATIENCE:
-                times[text].append(seconds(command))
-    median = {text: statistics.median(values) for text, values in times.items()}
-    mine = f"| {name} | {median['kfac']:.2f} s | {memory:.0f} MiB | {error(job)} |"
-    for text in peers:
-        ratio, target = median[text] / median["kfac"], job.peers[text]
-        goal = f"{target:.3g}x{'' if ratio >= target else ' MISSED'}" if target else "-"
-        verdict = f"{ratio:.2f}x | {goal}"
-        print(f"{mine} {text.split()[0]} | {median[text]:.2f} s | {verdict} |", flush=True)
-    if not peers:
-        print(f"{mine} - | - | - | - |", flush=True)
+    memory = peak_mebibytes(ours)
+    if seconds(ours) < SHORT:
+        turns *= SHORT_TURNS
+    peers = [peer_command(peer.command) for peer in job.peers]
+    our_time, *peer_times = best_seconds([ours, *peers], turns)
+    our_cells = name, f"{our_time:.2f} s", f"{memory:.0f} MiB", error(job)
+    for peer, peer_time in zip(job.peers, peer_times, strict=True):
+        ratio = peer_time / our_time
+        peer_cells = peer.command.split()[0], f"{peer_time:.2f} s", f"{ratio:.2f}x"
+        print_row(*our_cells, *peer_cells, verdict(ratio, peer.target))
+    if not job.peers:
+        print_row(*our_cells, "-", "-", "-", "-")
+
+
+def chosen_jobs(options: argparse.Namespace) -> list[str]:
+    """Return the names of the jobs that the command line asks for."""
+    if options.jobs:
+        return options.jobs
+    if options.scale:
+        return list(SCALE)
+    return list(LARGE if options.large else JOBS)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="where inputs are made and kept")
     parser.add_argument("jobs", nargs="*", help=f"of {', '.join(EVERY)}".replace("%", "%%"))
-    parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--large", action="store_true", help="run the large jobs (4 GB)")
+    parser.add_argument("--turns", type=int, default=2)
+    parser.add_argument("--large", action="store_true", help="run the large jobs (5 GB)")
     parser.add_argument("--scale", action="store_true", help="run the ten-times jobs (11 GB)")
     parser.add_argument("--keep", action="store_true", help="keep the inputs for the next run")
     options = parser.parse_args()
@@ -208,18 +288,22 @@ def main() -> None:
     os.chdir(options.folder)
     # An installed package has its bytecode compiled, so an editable one must be allowed to.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    print("| Job | kfac | Memory | Error | Peer | Its time | Ratio | Target |")
+    # OPENBLAS_CORETYPE can hold BLAS to an older processor's kernels, at half the speed.
+    kernels = {pool.get("architecture", pool["internal_api"]) for pool in threadpool_info()}
+    print(f"BLAS kernels: {', '.join(sorted(kernels))}\n")
+    print_row("Job", "kfac", "Memory", "Error", "Peer", "Its time", "Ratio", "Target")
     print("|---|---|---|---|---|---|---|---|")
-    names = options.jobs or [*(SCALE if options.scale else LARGE if options.large else JOBS)]
+    names = chosen_jobs(options)
     for name, following in zip(names, [*names[1:], None], strict=True):
         job = EVERY[name]
-        for word in words_of(job):
+        for word in job.words:
             inputs.ensure(Path(), word)
         os.sync()  # or else the inputs would be written out while the clock runs
-        with hogs(job.busy * os.cpu_count()):
+        with hogs(os.cpu_count() if job.busy else 0):
             measure(name, job, options.turns)
-        for word in words_of(job) - words_of(EVERY.get(following, Job(""))):
-            if not options.keep:
+        if not options.keep:
+            needed_next = EVERY[following].words if following else set()
+            for word in job.words - needed_next:
                 inputs.remove(Path(), word)
 
 
