@@ -132,6 +132,7 @@ class Moments:
     master: Entry | None = None  # the weight itself, in a wider type
     counter: Entry | None = None  # the count of steps, where that is an array
     rest: tuple[Entry, ...] = ()  # arrays of which nothing is known
+    absent: str | None = None  # the key of a moment that its optimiser needs, and it lacks
     bound: Bound = Bound.UNKNOWN
     betas: tuple[float, float] | None = None  # the decays of the first and the second moment
     epsilon: float | None = None  # where it is known to be added to the root of the second

@@ -31,6 +31,27 @@ HALF_TRACE_RATIO = 3.0
 QUICK_BETA = 0.8
 
 
+def lacks_a_moment(case: ParameterCase) -> ArrayHit | None:
+    """Adam keeps both moments of a parameter, or neither."""
+    moments = case.moments
+    if not (moments.absent and moments.judged):
+        return None
+    evidence = f"it has no {moments.absent} beside it"
+    cause = "That was lost in saving, and Adam cannot take a step without it."
+    return ArrayHit(evidence, cause, array=moments.judged[0])
+
+
+def all_wiped(case: ParameterCase) -> ArrayHit | None:
+    """An Adam that has taken steps has seen a gradient in some parameter."""
+    if not (case.stands_for_wiped and case.moments.second):
+        return None
+    return ArrayHit(
+        f"it is all zeros at step {case.layer.schedule.step}, as is every other moment",
+        "The state was saved before it was gathered or loaded, or no gradient has ever come.",
+        array=case.moments.second,
+    )
+
+
 def wrong_shape(case: ParameterCase) -> ArrayHit | None:
     """Adam's and SOAP's moments, and a master copy, have the shape of their weight."""
     moments = case.moments
@@ -269,6 +290,8 @@ def master_unlike_weight(case: ParameterCase) -> ArrayHit | None:
 
 # The plainest evidence comes first, since only one is reported for a parameter.
 LAWS: tuple[Callable[[ParameterCase], ArrayHit | None], ...] = (
+    lacks_a_moment,
+    all_wiped,
     wrong_shape,
     master_unlike_weight,
     negative_square,

@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from kfac_cli.commands.check.excuses import FIRST_STEPS
 from kfac_cli.commands.check.state import MeasuredState, measure_state
 from kfac_cli.commands.check.subjects import Case, FactorCase, ParameterCase, StatelessCase
 from kfac_cli.measuring.jobs import run_each
 from kfac_cli.model.arrays import is_square
-from kfac_cli.model.layer import Entry, Layer, Moments
+from kfac_cli.model.layer import Bound, Entry, Layer, Moments
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.options.config import Config
 from kfac_cli.report.remarks import Message, Recognised, Remark
@@ -26,6 +27,7 @@ class Parameter(NamedTuple):
     layer: Layer
     moments: Moments
     measured: MeasuredState
+    optimiser_size: int  # how many parameters of its optimiser have a state, selected or not
 
 
 def measure_parameters(
@@ -35,6 +37,7 @@ def measure_parameters(
     selected: list[Parameter] = []
     jobs: dict[Entry, Job[MeasuredState]] = {}
     for snapshot in snapshots:
+        sizes = Counter(_optimiser(layer) for layer in snapshot.parameters if layer.moments)
         for layer in snapshot.parameters:
             if layer.moments is None:
                 continue
@@ -42,7 +45,8 @@ def measure_parameters(
             has_curvature = any(map(selection.covers, layer.entries))
             if not (moments.judged or moments.rest or has_curvature):
                 continue
-            selected.append(Parameter(snapshot.source, layer, moments, MeasuredState()))
+            size = sizes[_optimiser(layer)]
+            selected.append(Parameter(snapshot.source, layer, moments, MeasuredState(), size))
             if moments.judged:
                 lead = moments.judged[0]
                 weight = layer.weight if layer.weight and selection.covers(layer.weight) else None
@@ -81,13 +85,14 @@ def parameter_cases(
     sizes = Counter((parameter.source, parameter.layer.group) for parameter in parameters)
     with_first: Counter[tuple[str, str]] = Counter()
     with_second: Counter[tuple[str, str]] = Counter()
-    for source, layer, moments, measured in parameters:
+    for source, layer, moments, measured, _ in parameters:
         for tally, entry in ((with_first, moments.first), (with_second, moments.second)):
             stats = measured.finite(entry)
             if stats and stats.peak:
                 tally[source, layer.group] += 1
+    wiped = _firsts_of_wiped(parameters)
     cases = []
-    for source, layer, moments, measured in parameters:
+    for source, layer, moments, measured, _ in parameters:
         names = [layer.name, *(entry.name for entry in (*moments.judged, *layer.entries))]
         group = source, layer.group
         case = ParameterCase(
@@ -100,9 +105,27 @@ def parameter_cases(
             traces={entry: traces[entry.key] for entry in layer.covariances if entry.key in traces},
             peers_have_first=2 * with_first[group] >= sizes[group],
             peers_have_second=2 * with_second[group] >= sizes[group],
+            stands_for_wiped=layer in wiped,
         )
         cases.append(case)
     return cases
+
+
+def _firsts_of_wiped(parameters: Sequence[Parameter]) -> set[Layer]:
+    """Return the first parameter of each optimiser that is selected whole, and holds only zeros."""
+    blank: defaultdict[tuple[str, str], list[Parameter]] = defaultdict(list)
+    for parameter in filter(_is_blank_adam, parameters):
+        blank[parameter.source, _optimiser(parameter.layer)].append(parameter)
+    return {own[0].layer for own in blank.values() if len(own) == own[0].optimiser_size}
+
+
+def _is_blank_adam(parameter: Parameter) -> bool:
+    """Return whether it is Adam's, is past its first steps, and has zeros for both moments."""
+    moments = parameter.moments
+    if moments.bound is not Bound.BY_ENTRY or (parameter.layer.schedule.step or 0) <= FIRST_STEPS:
+        return False
+    both = [parameter.measured.finite(entry) for entry in (moments.first, moments.second)]
+    return all(stats is not None and not stats.peak for stats in both)
 
 
 def _whole_traces(cases: Sequence[Case]) -> Mapping[tuple[str, str], float]:

@@ -108,6 +108,8 @@ class ParameterCase(Case):
     # Whether most other parameters of its group have a first, and a second, moment that is not 0.
     peers_have_first: bool = False
     peers_have_second: bool = False
+    # Whether it is the first parameter of an Adam whose moments are all zero, well into a run.
+    stands_for_wiped: bool = False
 
 
 @dataclass(kw_only=True, eq=False)

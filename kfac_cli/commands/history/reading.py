@@ -31,6 +31,7 @@ from kfac_cli.sources.layouts.attention import attention_layers
 from kfac_cli.sources.opening import Sources, described
 from kfac_cli.sources.selection import Selection, names_of, selectable
 from kfac_cli.sources.skipped import left_out
+from kfac_cli.text import count, some
 
 
 class Request(NamedTuple):
@@ -83,15 +84,19 @@ class _Reader:
             )
         parameters: defaultdict[str, list[Layer]] = defaultdict(list)
         unselected: set[Entry | None] = set()
+        counters = []
         for layer in layers:
             if chosen := self._selected_part(layer):
                 parameters[layer.owner or layer.name].append(chosen)
             else:
                 unselected.update([*layer.entries, layer.weight])
+                counters.append(layer.schedule.step or 0)
         stats = [self._layer_stats(owner, pieces) for owner, pieces in parameters.items()]
         searched = self._search_the_rest(unselected)
         libraries = tuple(sorted({library.name for library in snapshot.libraries}))
-        checkpoint = CheckpointStats(stats, self._bad_arrays(), libraries, snapshot.records())
+        checkpoint = CheckpointStats(
+            stats, self._bad_arrays(), libraries, snapshot.records(), max(counters, default=0)
+        )
         return Outcome(checkpoint, self._remarks(searched), self._idle_globs(layers))
 
     def _selected_part(self, layer: Layer) -> Layer | None:
@@ -125,8 +130,14 @@ class _Reader:
         title = layer.model_name or layer.name
         moments = _moments_of(first)
         state = self._state_stats(pieces, title)
+        arrays = [entry.name for piece in pieces for entry in piece.entries]
+        precision = self.config.settings([layer.name, *arrays], layer.model_name).precision
         axes = [
-            [self._axis_stats(x, x.covariance, title) for x in piece.axes if x.covariance]
+            [
+                self._axis_stats(x, x.covariance, title, precision)
+                for x in piece.axes
+                if x.covariance
+            ]
             for piece in pieces
         ]
         bare = [x for piece in pieces for x in piece.axes if x.derived and not x.covariance]
@@ -139,7 +150,7 @@ class _Reader:
             axes,
             is_matrix=is_cut or len(first.axes) > 1 or any(x.array.ndim > 1 for x in moments),
             has_curvature=any(x.covariance or x.derived for piece in pieces for x in piece.axes),
-            arrays=[entry.name for piece in pieces for entry in piece.entries],
+            arrays=arrays,
             state=state,
             bare_identity=bool(bare) and all(map(_is_identity, bare_prints)),
             bare_digests=[found.digest for found in bare_prints],
@@ -195,7 +206,9 @@ class _Reader:
             return None
         return StateStats(math.hypot(*norms) if norms else None, under / active if active else None)
 
-    def _axis_stats(self, axis: Axis, covariance: Entry, title: str) -> AxisStats:
+    def _axis_stats(
+        self, axis: Axis, covariance: Entry, title: str, precision: str | None
+    ) -> AxisStats:
         factor = self._fingerprint(covariance, title, sketched=True, factor=True)
         width = covariance.array.shape[-1]
         dtypes = [factor.dtype]
@@ -205,7 +218,7 @@ class _Reader:
             with_diagonal = entry.array.row_major or entry is axis.inverse
             derived = self._fingerprint(entry, title, factor=with_diagonal)
             dtypes.append(derived.dtype)
-        precision = self.config.settings().precision or float_type(coarsest(dtypes))
+        precision = precision or float_type(coarsest(dtypes))
         untouched = derived is not None and _is_zero_or_identity(derived, width)
         return AxisStats(factor, width, EPS[precision], axis.side != "A", derived, untouched)
 
@@ -243,7 +256,13 @@ class _Reader:
         for layer in snapshot.parameters:
             if layer.library and not layer.entries:
                 remarks.append(Recognised(snapshot.source, *layer.library[:2]))
-        return [remark for remark in remarks if not isinstance(remark, Message)]
+        remarks = [remark for remark in remarks if not isinstance(remark, Message)]
+        unread = [x.name for x in snapshot.problems if not x.auxiliary and self.selection.covers(x)]
+        if unread:
+            arrays = count(len(unread), "array")
+            text = f"the verdict leaves out {arrays} that cannot be read: {some(unread, 3)}."
+            remarks.append(Message("warning", text))
+        return remarks
 
     def _idle_globs(self, layers: Sequence[Layer]) -> set[str]:
         given = [*self.selection.select, *self.config.override_globs]

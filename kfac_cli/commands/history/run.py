@@ -21,6 +21,7 @@ class Checkpoint:
     libraries: tuple[str, ...]
     bad: list[BadArray]
     records: Records  # its `log` and `rates` hold only the steps since the checkpoint before
+    unselected_counter: int = 0  # the highest among the layers that are left out
     by_weights: bool = False  # are the distances those of its weights, or else of its factors?
     # The median change of its layers since the checkpoint before, and since the one before that.
     distance: float | None = None
@@ -94,7 +95,9 @@ class Run:
         records = stats.records
         if self.checkpoints:
             records = records.following(self.checkpoints[-1].records, self.checkpoints[-1].step)
-        checkpoint = Checkpoint(candidate, stats.libraries, stats.bad, records)
+        checkpoint = Checkpoint(
+            candidate, stats.libraries, stats.bad, records, stats.unselected_counter
+        )
         if self._last:
             by_weights = any(layer.weight and layer.is_matrix for layer in layers.values())
             checkpoint.by_weights = by_weights

@@ -65,3 +65,4 @@ class CheckpointStats(NamedTuple):
     bad: list[BadArray]
     libraries: tuple[str, ...]
     records: Records
+    unselected_counter: int = 0  # the highest among the layers that are left out

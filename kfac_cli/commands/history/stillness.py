@@ -1,5 +1,6 @@
 """What the rules share that find a layer standing still where it should have changed."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -11,6 +12,12 @@ from kfac_cli.commands.history.wording import changed_settings
 IDLE = 1e-5
 # One that turns more than this is being trained.
 TURNING = 1e-3
+# A first moment under this has sunk to where rounding holds it.
+SUNK = 1e-30
+# A live moment keeps its size, so it does not fall to this share and meet its decay by chance.
+FADED = 0.1
+# Some thousand roundings of float32, which is as many steps as a moment lasts.
+FADING_ERROR = 1e-4
 
 
 def stretches(
@@ -69,6 +76,44 @@ def idle_weights(case: RunCase) -> Iterator[tuple[Track, list[Interval], list[In
             yield track, idle[-1], watched
 
 
+def fading_momenta(case: RunCase) -> Iterator[tuple[Track, list[Interval], list[Interval]]]:
+    """Yield each matrix with no factors whose first moment only decays, while others' live.
+
+    With it come the last stretch in which it does, and all its intervals. Its weight may move for
+    long after that: Adam's for a hundred steps, and Lion's for as long as the moment has a sign.
+    """
+    living = {x.new.at for own in case.intervals.values() for x in own if momentum_lives(x)}
+    for track, intervals in case.intervals.items():
+        if not track.is_matrix or any(point.axes for point in track.points):
+            continue
+        watched = [x for x in intervals if x.new.at in living and not case.is_ruined(x.new.at)]
+        if fading := stretches(watched, _only_fades):
+            yield track, fading[-1], watched
+
+
+def _only_fades(interval: Interval) -> bool:
+    """Return whether the first moment is what one of the saved decays leaves of it."""
+    old, new = interval
+    before = old.state.first_norm if old.state else None
+    after = new.state.first_norm if new.state else None
+    if not before or after is None or before < SUNK:
+        return False
+    steps = new.step - old.step
+    if old.counter is not None and new.counter is not None:
+        steps = new.counter - old.counter
+    # Lion's moment decays by its second beta.
+    for setting in ("beta1", "momentum", "beta2"):
+        decay = new.layer.settings.get(setting, 0.0)
+        if not 0 < decay < 1 or steps < 1:
+            continue
+        share = decay**steps
+        if max(after, before * share) < SUNK:
+            return True
+        if share < FADED and math.isclose(after, before * share, rel_tol=FADING_ERROR):
+            return True
+    return False
+
+
 def _is_idle(interval: Interval) -> bool:
     weight = interval.new.weight
     return weight is not None and weight.change is not None and weight.change < IDLE
@@ -114,5 +159,4 @@ def momentum_lives(interval: Interval) -> bool | None:
     beta = new.layer.settings.get("beta1", new.layer.settings.get("momentum"))
     if before is None or after is None or beta is None:
         return None
-    # Under 1e-30 it has sunk to where rounding holds it.
-    return bool(after > 1e-30 and after > 1.5 * before * beta ** (new.step - old.step))
+    return bool(after > SUNK and after > 1.5 * before * beta ** (new.step - old.step))

@@ -8,7 +8,7 @@ from kfac_cli.model.layer import Axis, Layer
 from kfac_cli.model.tree import Node
 from kfac_cli.sources.layouts.identify import identify
 from kfac_cli.sources.layouts.models import weight_named
-from kfac_cli.sources.layouts.nodes import shape_of
+from kfac_cli.sources.layouts.nodes import shape_of, whole_number
 from kfac_cli.sources.layouts.reader import LayoutReader
 
 # The keys of the running averages that have their parameter's shape.
@@ -135,11 +135,22 @@ def _groups(optimiser: Node) -> list[_Group]:
     groups = []
     for node in saved.holding("params", "lr"):
         if node["params"]:
-            groups.append(_Group(node, [str(member.value) for member in node["params"]]))
+            groups.append(_Group(node, _members(node["params"])))
         elif not node.parent["lr"]:
             # A flattened dict files a group's settings under its parameters' names.
             groups.append(_Group(node, saved.path_to(node).split("/")))
     return groups or [_Group(Node(), [state.key for state in optimiser["state"]])]
+
+
+def _members(params: Node) -> list[str]:
+    """Return the keys that a group lists. A format for arrays keeps them as one, or one each."""
+    if isinstance(params.content, LazyArray) and params.content.ndim == 1:
+        return [str(key) for key in params.content.read().tolist()]
+    keys = []
+    for member in params:
+        number = whole_number(member)
+        keys.append(str(member.value if number is None else number))
+    return keys
 
 
 def _names_by_key(

@@ -10,7 +10,8 @@ from kfac_cli.model.tree import Node
 WEIGHT = re.compile(r"(^|[/._])(weight|kernel|embedding)(_\w+)?$", re.I)
 STATE = re.compile(r"(^|[/.])(state|opt_state|optim\w*)[/.]", re.I)
 MODEL = re.compile(r"(^|[/.])(\w*model\w*|module|params|state_dict|ema\w*|net\w*)[/.]", re.I)
-MASK = re.compile(r"mask[^/.]*$|masked_bias$", re.I)
+# `mask_token` and `masked_spec_embed` are trained: they stand in for what is masked.
+MASK = re.compile(r"mask(?![^/.]*(token|emb))[^/.]*$|masked_bias$", re.I)
 # Running extremes start at infinity, and a limit of infinity is no limit.
 SETTING = re.compile(
     r"(^|[/.])(callbacks|param_groups|\w*schedulers?|hyper_parameters|hparams)[/.]"

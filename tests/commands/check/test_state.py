@@ -263,3 +263,31 @@ def test_a_model_alone_gets_no_warning_for_its_square_weights():
     assert kfac_cli.check(model, allow_empty=True, strict=True)
     model["fc2.weight"][0, 0] = np.nan
     assert [f.rule for f in kfac_cli.check(model, allow_empty=True).findings] == ["non-finite"]
+
+
+@pytest.mark.parametrize("params", [np.arange(4), [np.array(i) for i in range(4)]])
+def test_a_groups_parameters_may_be_listed_in_arrays(params):
+    checkpoint = adamw()
+    checkpoint["optimizer"]["param_groups"][0]["params"] = params
+    assert found(checkpoint) == set()
+    state_of(checkpoint, "fc2.weight")["exp_avg"][0, 0] = 5
+    assert found(checkpoint) == {("inconsistent", "fc2.weight")}
+
+
+@pytest.mark.parametrize("key", ["exp_avg", "exp_avg_sq"])
+def test_adam_needs_both_moments(key):
+    checkpoint = adamw()
+    del state_of(checkpoint, "fc2.weight")[key]
+    assert found(checkpoint) == {("inconsistent", "fc2.weight")}
+
+
+def test_a_state_of_nothing_but_zeros_is_one_error():
+    assert found(adamw(50, scale=0)) == {("inconsistent", "fc1.weight")}
+    assert found(adamw(2, scale=0)) == set()
+    assert found(adamw(50, scale=0), select="fc2.*") == set()
+
+
+def test_a_mask_token_is_trained_and_may_not_be_infinite():
+    checkpoint = adamw()
+    checkpoint["model"]["mask_token"] = np.full((1, 1, 8), -np.inf, np.float32)
+    assert [f.name for f in kfac_cli.check(checkpoint).findings] == ["model/mask_token"]

@@ -5,11 +5,15 @@ import numpy as np
 import pytest
 
 import kfac_cli
+from kfac_cli.commands.history.checkpoints import Candidate
 from kfac_cli.commands.history.logits import largest_spread
+from kfac_cli.commands.history.reading import Request, read_checkpoint
 from kfac_cli.model.arrays import InMemory
 from kfac_cli.numerics.fingerprint import fingerprint
+from kfac_cli.options.config_file import load_config
 from kfac_cli.sources.layouts.attention import attention_layers
 from kfac_cli.sources.opening import Sources
+from kfac_cli.sources.selection import Selection
 from tests import optimisers
 from tests.commands.history.adam_runs import NAMES, adam_run, at_step, attribute, setting
 from tests.support import ROOT, noise, save_run
@@ -218,3 +222,72 @@ def test_the_same_entries_in_another_order_are_not_the_same_array():
     same, turned = (fingerprint(InMemory(x.copy())) for x in (values, values[::-1]))
     assert same.is_same(fingerprint(InMemory(values)))
     assert not same.is_same(turned)
+
+
+@pytest.mark.parametrize(
+    ("start", "every", "stop", "expected"),
+    [(225, 50, 300, (300, 200)), (2100, 1000, 3000, (3000, 2000))],
+)
+def test_a_lost_gradient_shows_in_the_momentum_while_the_weight_still_moves(
+    start, every, stop, expected
+):
+    run = adam_run(attribute(no_gradient={"fc2.weight"}), start, every, stop)
+    assert story(run) == ("no-gradient", *expected)
+
+
+def test_a_frozen_layer_is_frozen_under_a_counter_that_all_share():
+    run = adam_run(attribute(frozen={"fc2.weight"}), start=225)
+    for step, saved in run.items():
+        saved["optimizer"]["param_groups"][0]["step"] = step
+        for state in saved["optimizer"]["state"].values():
+            del state["step"]
+    assert story(run) == ("frozen", 300, 200)
+
+
+def test_saves_between_two_steps_of_accumulated_gradients_are_no_stall():
+    steps = adam_run(every=1, stop=12)
+    run = {batch: steps[batch // 8] | {"step": batch} for batch in range(8, 100, 3)}
+    assert story(run) == (None, None, 98)
+    stalled = {batch: steps[min(batch // 8, 6)] | {"step": batch} for batch in run}
+    assert story(stalled)[0] == "stalled"
+
+
+def test_a_selection_does_not_speak_for_the_whole_optimiser():
+    never_trained = adam_run(attribute(frozen={"fc2.weight"}), start=0)
+    assert story(never_trained, select="fc2.*") == (None, None, 400)
+    frozen = adam_run(attribute(frozen={"fc2.weight"}), start=210)
+    [finding] = kfac_cli.history(*frozen.values(), select="fc2.*").findings
+    assert "The optimiser goes on with layers that are left out" in finding.message
+    assert story(frozen, select="fc2.*") == ("stalled", 300, 200)
+
+
+def test_a_list_of_checkpoints_is_a_run():
+    result = kfac_cli.history(list(adam_run(setting(lr=0.2)).values()))
+    assert (result.first_bad, result.last_good) == (250, 200)
+
+
+def test_a_checkpoint_that_lacks_a_trained_weight_is_not_good():
+    run = adam_run()
+    del run[400]["model"]["fc3.weight"]
+    assert story(run) == ("missing", 400, 350)
+    optimiser = run[400]["optimizer"]
+    del optimiser["state"][4]
+    optimiser["param_groups"][0] |= {"params": [0, 1, 2, 3], "param_names": NAMES[:4]}
+    assert story(run) == (None, None, 400)
+
+
+def test_the_verdict_says_that_it_leaves_out_complex_weights(kfac):
+    run = adam_run()
+    for saved in run.values():
+        saved["model"]["phase.weight"] = np.full((3, 3), np.nan, np.complex64)
+    save_run("run", run)
+    assert "leaves out 1 array that cannot be read: model/phase.weight" in kfac("history run").err
+
+
+def test_an_override_sets_a_layers_precision(tmp_path):
+    path = tmp_path / "k.toml"
+    path.write_text('[[tool.kfac.overrides]]\nselect = "fc2.*"\nprecision = "bfloat16"\n')
+    request = Request(Selection(), load_config(path), False, None, ".")
+    outcome = read_checkpoint(Candidate(optimisers.soap(), "c", step=50), request)
+    eps = {stats.layer.model_name: stats.axes[0].eps for stats in outcome.stats.layers}
+    assert eps == {"fc1.weight": 2**-23, "fc2.weight": 2**-7, "fc3.weight": 2**-23}

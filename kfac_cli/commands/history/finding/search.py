@@ -2,7 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import cast
 
 from kfac_cli.commands.history.checkpoints import Candidate
 from kfac_cli.commands.history.finding.contents import Inspector
@@ -23,6 +24,8 @@ def search(sources: Sequence[Source], inspector: Inspector) -> tuple[list[Save],
     if not sources:
         raise InvalidParameterError("give a run's folder, or its checkpoints.")
     given = list(spread(sources))
+    if len(given) == 1 and _is_list_of_checkpoints(given[0]):
+        given = list(cast(Sequence[Source], given[0]))
     saves: list[Save] = []
     addresses: list[Address] = []
     collector = _Collector()
@@ -56,6 +59,13 @@ def search(sources: Sequence[Source], inspector: Inspector) -> tuple[list[Save],
         saves += found
         collector.remarks += remarks
     return saves, collector.remarks
+
+
+def _is_list_of_checkpoints(source: Source) -> bool:
+    """Return whether it lists mappings. Taken as one checkpoint, they would always pass."""
+    if not isinstance(source, list | tuple) or not source:
+        return False
+    return all(isinstance(item, Mapping) for item in source)
 
 
 class _Collector:

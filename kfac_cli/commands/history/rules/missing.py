@@ -1,9 +1,10 @@
 """The rule `missing`."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from kfac_cli.commands.history.rule import HistoryRule, Mark, RunCase, Sign
+from kfac_cli.commands.history.run import Run
 from kfac_cli.commands.history.tracks import Interval, Track
 from kfac_cli.rules.rule import Need
 from kfac_cli.text import some
@@ -14,7 +15,8 @@ class Missing(HistoryRule):
 
     It fires when a weight has changed since the checkpoint before, and the optimiser lists it with
     no state while others of its group have one. A weight that does not move is frozen, and needs
-    none.
+    none. It also fires when a checkpoint lacks a weight that the one before had, and its optimiser
+    still has as many states.
 
     Why it matters: A resume starts those parameters' moments from nothing, with no warning.
 
@@ -31,6 +33,7 @@ class Missing(HistoryRule):
     remedy = "Gather every rank's state before saving, or save a file for each rank."
 
     def hits(self, subject: RunCase) -> Iterator[Sign]:
+        yield from _lost_weights(subject.run)
         # Some optimisers keep state for matrices alone, so a bias's peers are other biases.
         with_state = {
             (point.at, point.layer.group, track.is_matrix)
@@ -63,3 +66,35 @@ class Missing(HistoryRule):
             track=tracks[0],
             marks=[Mark(track, place) for place, own in lacking.items() for track in own],
         )
+
+
+def _lost_weights(run: Run) -> Iterator[Sign]:
+    """Yield a sign where trained weights go from the model, and not from its optimiser.
+
+    A layer that is removed on purpose takes its state along, and one that is renamed is replaced.
+    """
+    states: Counter[int] = Counter()
+    weights: Counter[int] = Counter()
+    trained: defaultdict[int, list[Track]] = defaultdict(list)
+    saved: set[tuple[Track, int]] = set()
+    for track in run.tracks:
+        for point in track.points:
+            if point.state:
+                states[point.at] += 1
+            if point.weight:
+                weights[point.at] += 1
+                saved.add((track, point.at))
+            if point.state and point.weight:
+                trained[point.at].append(track)
+    for at in range(1, len(run.checkpoints)):
+        if states[at] < states[at - 1] or not 0 < weights[at] < weights[at - 1]:
+            continue
+        if lost := [track for track in trained[at - 1] if (track, at) not in saved]:
+            titles = some((track.title for track in lost), 3)
+            yield Sign(
+                f"the model lacks {titles}, and the optimiser has as many states as before",
+                "The model was saved only in part.",
+                "Go back to the last good checkpoint.",
+                at=at,
+                after=at - 1,
+            )

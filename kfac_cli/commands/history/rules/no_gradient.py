@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from kfac_cli.commands.history.rule import HistoryRule, RunCase, Sign
 from kfac_cli.commands.history.stillness import (
+    SUNK,
+    fading_momenta,
     idle_sign,
     idle_weights,
     is_frozen,
@@ -29,8 +31,8 @@ class NoGradient(HistoryRule):
 
     It fires when the factors have shrunk between two checkpoints, and have kept their direction to
     within the rounding of that many steps. Any gradient would have turned them. A weight matrix
-    with no factors is judged by its own direction. It is a warning if the layer moves again later,
-    or is one of a set of experts.
+    with no factors is judged by its own direction, or by a first moment that only decays. It is a
+    warning if the layer moves again later, or is one of a set of experts.
 
     Why it matters: The layer does not learn. Its factors sink towards zero, so when a gradient does
     come, the step is huge.
@@ -55,11 +57,31 @@ class NoGradient(HistoryRule):
                 intervals = _clear_of_spike(track, intervals, first_spike[track])
             if decaying := stretches(intervals, _only_decays):
                 yield unless_passing(_sign(track, decaying[-1], intervals), decaying[-1], intervals)
+        idle = set()
         for track, stretch, intervals in idle_weights(subject):
+            idle.add(track)
             if not is_frozen(stretch[0]):
                 evidence = f"its weight has the direction that it had at step {stretch[0].old.step}"
                 sign = idle_sign(track, stretch, f"{evidence}, while others turned", ADVICE)
                 yield unless_passing(sign, stretch, intervals)
+        for track, stretch, intervals in fading_momenta(subject):
+            if track not in idle:
+                yield unless_passing(_faded_sign(track, stretch), stretch, _until_sunk(intervals))
+
+
+def _faded_sign(track: Track, stretch: Sequence[Interval]) -> Sign:
+    old, new = stretch[0]
+    if _until_sunk(stretch[:1]):
+        evidence = f"its first moment has only decayed since step {old.step}"
+        return standing_sign(track, stretch, evidence, ADVICE)
+    # It can vanish within one long interval, which says nothing against the last checkpoint.
+    evidence = f"its first moment has decayed to nothing by step {new.step}"
+    return replace(standing_sign(track, stretch, evidence, ADVICE), after=old.at)
+
+
+def _until_sunk(intervals: Sequence[Interval]) -> list[Interval]:
+    """Return the intervals but those that end with no first moment left, and so show no return."""
+    return [x for x in intervals if x.new.state and (x.new.state.first_norm or 0.0) >= SUNK]
 
 
 def _clear_of_spike(track: Track, intervals: Sequence[Interval], spike: int) -> list[Interval]:

@@ -52,8 +52,11 @@ class Stalled(HistoryRule):
         for movement in subject.movements.values():
             if movement.end <= GATHERING:
                 continue
-            if movement.stands_still:
-                signs.append(_standing(movement, counts.get(movement.at)))
+            if movement.stands_still and _others_go_on(subject, movement.at, counts):
+                signs += _selected_standing(movement)
+            elif movement.stands_still:
+                if _step_was_due(movement.at, counts):
+                    signs.append(_standing(movement, counts.get(movement.at)))
             elif sign := _rounded_away(subject, movement):
                 signs.append(sign)
         errors = [sign for sign in signs if sign.severity != "warning"] or signs
@@ -66,6 +69,39 @@ class Stalled(HistoryRule):
             after -= 1
         marks = [mark for sign in errors for mark in (Mark(None, sign.at), *sign.marks)]
         yield replace(first, after=after, marks=marks)
+
+
+def _others_go_on(case: RunCase, at: int, counts: dict[int, Count]) -> bool:
+    """Return whether a layer that is left out counted more steps than any that is selected."""
+    old, new = case.run.checkpoints[at - 1 : at + 1]
+    own = counts[at].after - counts[at].before if at in counts else 0
+    return new.unselected_counter - old.unselected_counter > own
+
+
+def _selected_standing(movement: Movement) -> list[Sign]:
+    """Return a sign if the selected weights had been trained. Any others are frozen on purpose."""
+    if not any(point.weight_moved for track in movement.intervals for point in track.points):
+        return []
+    sign = Sign(
+        f"every selected weight matrix is that of step {movement.start} to the bit",
+        "The optimiser goes on with layers that are left out.",
+        "Check requires_grad, and that these layers still run.",
+        at=movement.at,
+        after=movement.at - 2,
+        marks=[Mark(*mark) for mark in movement.marks],
+    )
+    return [sign]
+
+
+def _step_was_due(at: int, counts: dict[int, Count]) -> bool:
+    """Return False where gradients are accumulated over more batches than lie between two saves."""
+    count = counts.get(at)
+    rising = [x for x in counts.values() if x.after > x.before]
+    if count is None or count.after != count.before or not rising:
+        return True
+    # A save comes at or after a step, so the least ratio is the nearest to the true one.
+    batches = min(x.interval.new.step / max(x.after, 1) for x in rising)
+    return batches < 2 or count.interval.new.step >= (count.after + 1) * batches
 
 
 def _standing(movement: Movement, count: Count | None) -> Sign:
@@ -94,6 +130,8 @@ def _standing(movement: Movement, count: Count | None) -> Sign:
 
 def _skipping(case: RunCase, counts: dict[int, Count]) -> Iterator[Sign]:
     for at, count in counts.items():
+        if _others_go_on(case, at, counts):
+            continue
         if count.missed >= SKIPPED and count.after > count.before and at not in case.restarts:
             old, new = count.interval
             yield Sign(

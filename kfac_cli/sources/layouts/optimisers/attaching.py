@@ -1,5 +1,6 @@
 """Makes a Layer of each saved parameter, with its moments and its weight."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -27,6 +28,7 @@ def with_parameters(snapshot: Snapshot, saved: Sequence[SavedParameter]) -> Snap
     curvature = {entry for layer in snapshot.layers for entry in layer.entries}
     # nanochat and L-BFGS keep a whole group's state with its first parameter. The rest lack none.
     stacked = {x.group_path for x in saved if is_stacked(x.state) or x.group["history_size"]}
+    sharing = Counter(x.step.path for x in saved if x.step)
     parameters = []
     completed: dict[Layer, Layer] = {}
     for parameter in saved:
@@ -41,7 +43,8 @@ def with_parameters(snapshot: Snapshot, saved: Sequence[SavedParameter]) -> Snap
             completed[layer] = replace(layer, moments=moments, group=parameter.group_path)
             parameters.append(completed[layer])
         else:
-            parameters.append(_without_curvature(parameter, moments, weight))
+            shared_by = sharing[parameter.step.path] if parameter.step else 1
+            parameters.append(_without_curvature(parameter, moments, weight, shared_by))
     layers = [completed.get(layer, layer) for layer in snapshot.layers]
     weights = _weights(snapshot, parameters)
     return replace(snapshot, layers=tuple(layers), parameters=tuple(parameters), weights=weights)
@@ -65,7 +68,7 @@ def _weights(snapshot: Snapshot, parameters: Sequence[Layer]) -> dict[str, Entry
 
 
 def _without_curvature(
-    parameter: SavedParameter, moments: Moments | None, weight: Entry | None
+    parameter: SavedParameter, moments: Moments | None, weight: Entry | None, shared_by: int
 ) -> Layer:
     method = _method(parameter)
     return Layer(
@@ -73,7 +76,7 @@ def _without_curvature(
         (),
         library=keys.library_of(method) if method else None,
         model_name=parameter.model_name,
-        schedule=RefreshSchedule(step=whole_number(parameter.step)),
+        schedule=RefreshSchedule(step=whole_number(parameter.step), shared_by=shared_by),
         owner=parameter.owner,
         weight=weight,
         moments=moments,
@@ -116,6 +119,7 @@ def _moments(parameter: SavedParameter, entries: Entries, curvature: set[Entry])
         betas=betas,
         epsilon=group["eps"].number if bound in (Bound.BY_ENTRY, Bound.IN_SUM) else None,
     )
+    moments = replace(moments, absent=keys.absent_moment(parameter.state, group))
     known = {*moments.judged, moments.counter}
     rest = tuple(x for x in everything if x not in known and x not in curvature)
     return replace(moments, rest=rest)

@@ -96,6 +96,16 @@ def _is_adam(arrays: set[str], settings: set[str]) -> bool:
     return has_no_others and "betas" in settings and not settings.isdisjoint(ADAM_MARKS)
 
 
+def absent_moment(keys: Collection[str], group: Node) -> str | None:
+    """Return the key of the one moment that a state of PyTorch's Adam lacks, if it lacks one."""
+    own = set(keys) - {"step", "max_exp_avg_sq", *MASTER}
+    settings = set(group.children)
+    # Only `amsgrad` tells it from kin that keep a single moment.
+    if own and own < ADAM_KEYS and "amsgrad" in settings and _is_adam(ADAM_KEYS, settings):
+        return min(ADAM_KEYS - own)
+    return None
+
+
 def _is_muon(arrays: set[str], settings: set[str]) -> bool:
     if "second_momentum_buffer" in arrays or not settings.isdisjoint({"ns_steps", "use_muon"}):
         return True
