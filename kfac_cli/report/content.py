@@ -127,7 +127,9 @@ class Report:
     files: Mapping[str, str] = field(default_factory=dict)  # each source's path
     strict: bool = False
     gate_failed: bool = False
+    # For the page: its drawings, and what `kfac explain` says of each rule that fired.
     chart: Chart | None = None
+    explanations: Mapping[str, Sequence[Passage]] = field(default_factory=dict)
     run: RunVerdict | None = None
 
     def __post_init__(self) -> None:

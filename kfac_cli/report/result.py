@@ -70,7 +70,11 @@ class Result(Report):
         return document(self.spelt(as_flags))
 
     def to_html(self) -> str:
-        """Return the page that `html` writes."""
+        """Return the report as one HTML page, as `html` writes it.
+
+        Unless `check` was given `html`, it may know only bounds of a wide factor's eigenvalues.
+        The page then draws those, and says so.
+        """
         from kfac_cli.report.html import page
 
         return page(self.spelt(as_flags))

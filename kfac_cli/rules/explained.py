@@ -3,8 +3,11 @@
 import importlib
 import inspect
 import pkgutil
+from collections.abc import Container, Iterable
 from types import ModuleType
 from typing import ClassVar, NamedTuple, TypeVar
+
+from kfac_cli.report.content import Passage
 
 HEADINGS = "Why it matters", "Example", "What to do"
 
@@ -17,6 +20,13 @@ class Explanation(NamedTuple):
     why: str
     example: str
     remedy: str
+
+    @property
+    def passages(self) -> list[Passage]:
+        """All but the summary, each part under its heading."""
+        headings = "What it tests", *HEADINGS
+        texts = self.tests, self.why, self.example, self.remedy
+        return [Passage(heading, text) for heading, text in zip(headings, texts, strict=True)]
 
 
 class Explained:
@@ -44,6 +54,12 @@ class Explained:
                 text = rest
             sections[current].append(text)
         return Explanation(summary, *("\n\n".join(texts) for texts in sections.values()))
+
+
+def explanations(rules: Iterable[Explained], fired: Container[str]) -> dict[str, list[Passage]]:
+    """Return by name the summary and the passages of those `rules` whose names are in `fired`."""
+    explained = {rule.name: rule.explanation() for rule in rules if rule.name in fired}
+    return {name: [Passage("", x.summary), *x.passages] for name, x in explained.items()}
 
 
 E = TypeVar("E", bound=Explained)

@@ -10,7 +10,7 @@ from kfac_cli.commands.check.derived import derived_cases
 from kfac_cli.commands.check.ekfac import corrected_cases, under_ekfac
 from kfac_cli.commands.check.excuses import excuse_zeros
 from kfac_cli.commands.check.factors import factor_cases
-from kfac_cli.commands.check.judge import apply_rules
+from kfac_cli.commands.check.judge import RULES, apply_rules
 from kfac_cli.commands.check.options import CheckOptions
 from kfac_cli.commands.check.parameters import (
     measure_parameters,
@@ -27,6 +27,7 @@ from kfac_cli.options.config import Config
 from kfac_cli.output.page import page_file
 from kfac_cli.report.remarks import Remark, troubled
 from kfac_cli.report.result import Result
+from kfac_cli.rules.explained import explanations
 from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.sources.factors import find_factors
@@ -48,9 +49,13 @@ def check(
         examined = _examine(snapshots, remarks, options, config, workers)
     findings = apply_rules(examined.cases)
     result = report(examined, findings, options, config)
+    result = replace(
+        result,
+        chart=check_chart(examined.cases, result.rows, findings),
+        explanations=explanations(RULES, {finding.rule for finding in findings}),
+    )
     if page:
-        chart = check_chart(examined.cases, result.rows, findings)
-        result = page.save(replace(result, chart=chart))
+        result = page.save(result)
     return result.delivered()
 
 

@@ -13,14 +13,7 @@ COLUMNS = (
     Column("severity", "severity"),
     Column("summary", "summary"),
 )
-# The parts of an explanation, by their key in a row.
-HEADINGS = {
-    "tests": "What it tests",
-    "why": "Why it matters",
-    "example": "Example",
-    "remedy": "What to do",
-}
-NAMED_COLUMNS = (*COLUMNS, *map(Column, HEADINGS))
+NAMED_COLUMNS = (*COLUMNS, *map(Column, ("tests", "why", "example", "remedy")))
 
 
 def explain(name: str | None) -> Result:
@@ -49,6 +42,5 @@ def _row(topic: Topic) -> Row:
 
 def _passages(topic: Topic) -> list[Passage]:
     kind = {"error": "an error", "warning": "a warning", None: "a hint"}[topic.severity]
-    parts = topic.explanation._asdict()
-    title = Passage(f"{topic.name}: {kind} of `kfac {topic.command}`", parts["summary"])
-    return [title, *(Passage(heading, parts[key]) for key, heading in HEADINGS.items())]
+    title = Passage(f"{topic.name}: {kind} of `kfac {topic.command}`", topic.explanation.summary)
+    return [title, *topic.explanation.passages]

@@ -4,9 +4,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kfac_cli.commands.check.judge import RULES as CHECK_RULES
 from kfac_cli.commands.history.chart import history_chart
 from kfac_cli.commands.history.gathering import gather
-from kfac_cli.commands.history.judge import in_order, judge
+from kfac_cli.commands.history.judge import RULES, in_order, judge
 from kfac_cli.commands.history.losses import later_log
 from kfac_cli.commands.history.mixing import require_one_run
 from kfac_cli.commands.history.options import HistoryOptions
@@ -16,6 +17,7 @@ from kfac_cli.commands.history.report import report, without_ignored
 from kfac_cli.options.config import Config
 from kfac_cli.output.page import page_file
 from kfac_cli.report.result import Result
+from kfac_cli.rules.explained import explanations
 from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.sources.opening import Source, Sources, spread
@@ -40,8 +42,12 @@ def history(
     require_one_run(case)
     signs = without_ignored(case.signs, config)
     good, faults = last_good(run, signs, request, workers._replace(scheduler=None))
+    # The faults of a checkpoint that was passed over come from the rules of `check`.
+    explained = explanations(CHECK_RULES, {fault.rule for fault in faults})
+    explained |= explanations(RULES, {sign.rule for sign in signs})
     signs = in_order([*signs, *faults])
     result = report(case, signs, good, remarks, options, config)
+    result = replace(result, chart=history_chart(case, signs), explanations=explained)
     if page:
-        result = page.save(replace(result, chart=history_chart(case, signs)))
+        result = page.save(result)
     return result
