@@ -208,6 +208,11 @@ def test_every_status_of_a_check_is_in_the_json(browser):
 def test_everything_stands_on_one_axis(browser, width):
     run = training("blow-up", layers=30)
     del run[20], run[60]
+    for step, checkpoint in run.items():
+        # A long name widens the labels.
+        checkpoint["model"]["encoder.block.12.output.weight"] = np.full(
+            (2, 2), np.nan if step == 80 else step
+        )
     for step in (50, 70, 80):
         run[step]["optimizer"]["param_groups"][0]["lr"] = 5.0
     result = k.history(*with_loss(run))

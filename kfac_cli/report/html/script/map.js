@@ -18,7 +18,7 @@ function bars(lane) {
     const height = 2 + (STRIP_HEIGHT - 5) * share;
     const reach = BAR_REACH * spacing(first);
     const box = isRoomy ? between(positions[first] - reach, positions[first] + reach) : between(edge(first), edge(last + 1));
-    const look = kinds[first] ? { class: `tint ${kinds[first]}` } : { class: "bar", opacity: 0.35 + 0.35 * share };
+    const look = kinds[first] ? { class: `tint ${kinds[first]}` } : { class: "bar", opacity: 0.4 };
     return svg("rect", { y: STRIP_HEIGHT - 1 - height, height, ...look, ...box });
   });
 }

@@ -32,7 +32,8 @@ function linearScale(values, most) {
   if (low === high) return { at: () => 0.5, ticks: [low] };
   // An interval of a fifth of the range, rounded up, always fits in twice.
   const choices = [most, most + 1, most + 2, 5].map((number) => roundTicks(low, high, number));
-  const ticks = choices.find((choice) => choice.length > 1) ?? [low, high];
+  let ticks = choices.find((choice) => choice.length > 1) ?? [low, high];
+  if (ticks.length > most) ticks = ticks.filter((_, index) => index % 2 === 0);
   // Halves, since the difference of two huge values may overflow.
   const at = (value) => (value / 2 - low / 2) / (high / 2 - low / 2);
   return { at, ticks };

@@ -41,11 +41,13 @@ function openingLane() {
 startFindings();
 if (isRun) {
   const longest = greatest([0, ...data.lanes.map((lane) => lane.title.length)]);
-  byId("timeline").style.setProperty("--longest", `${longest}ch`);
+  // In rem, since the unit ch is wider in the bold lane, which would then leave the axis.
+  byId("timeline").style.setProperty("--longest", `${0.56 * longest}rem`);
   filled(byId("overview"), {}, overviewRows());
 }
 filled(map, {}, [...buttons.values()]);
 reveal(openingLane());
+if (!isRun && chosen) moveCursor(chosen.cells[0]?.column ?? 0, chosen);
 startAxis();
 document.addEventListener("cursor", readOut);
 readOut();
