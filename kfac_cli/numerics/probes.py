@@ -6,6 +6,7 @@ rounding, cancellation, overflow or underflow.
 """
 
 import functools
+import random
 
 import numpy as np
 
@@ -26,7 +27,9 @@ def directions(width: int) -> Floats:
 
     Its rows are random unit vectors, so an error that lies in one column of E is measured exactly.
     """
-    rows = np.random.default_rng(width).standard_normal((width, DIRECTIONS))
+    # Importing NumPy's generators would take longer than drawing these one at a time.
+    generator = random.Random(width)
+    rows = np.array([generator.gauss() for _ in range(width * DIRECTIONS)]).reshape(width, -1)
     rows /= np.linalg.norm(rows, axis=1, keepdims=True)
     rows.flags.writeable = False
     return rows

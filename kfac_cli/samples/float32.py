@@ -84,17 +84,18 @@ def attempt(
 def cross_sums(batch: Batch, groups: int, bias: bool, start: int, stop: int) -> Sums:
     """Return sum(g a^T) [groups, out, in], and its error E as E V [groups, out, directions]."""
     inputs, grads, _ = batch.rows(start, stop, check_inputs=False)
-    g = by_group(grads, groups)
-    total = _product(by_group(grads, groups, np.float32), by_group(inputs, groups, np.float32))
-    directions = probes.directions(total.shape[-1])
-    error = total @ directions - g.mT @ _projected(inputs, groups, directions)
+    a = by_group(inputs, groups, np.float32)
+    g = by_group(grads, groups, np.float32)
+    directions = probes.directions(a.shape[-1])
+    total, projected = _product(g, a, directions)
+    error = total @ directions - g.astype(np.float64).mT @ projected
     if not probes.is_within(error, CROSS_ERROR * frobenius(total)):
         # NaN and Inf come this way too, and are refused there.
-        del inputs, grads, g, total
+        del inputs, grads, a, g, total
         exact = products.cross_sums(batch, groups, bias, start, stop)
         return Sums([*exact.terms, np.zeros_like(error)])
     if bias:
-        total = np.concatenate([total, g.sum(axis=1)[..., None]], axis=-1)
+        total = np.concatenate([total, g.sum(axis=1, dtype=np.float64)[..., None]], axis=-1)
     return Sums([total, error])
 
 
@@ -135,27 +136,23 @@ def _fit_float32(batches: Sequence[Batch]) -> bool:
     return result_type(dtypes) == "float32"
 
 
-def _product(g: Array, a: Array) -> Floats:
-    """Return g^T a [groups, out, in] of the float32 g [groups, n, out] and a [groups, n, in]."""
+def _product(g: Array, a: Array, directions: Floats) -> tuple[Floats, Floats]:
+    """Return g^T a [groups, out, in] from float32 products, and a V [groups, n, k] in float64.
+
+    g is [groups, n, out], a is [groups, n, in], and V is `directions` [in, k]. The two are made
+    together, so that each run of a is still in the cache when it is used again.
+    """
     groups, samples, features = a.shape
     total = np.zeros((groups, g.shape[-1], features))
+    projected = np.empty((groups, samples, directions.shape[1]))
     for start in range(0, samples, ROWS * PRODUCTS):
-        stop = min(start + ROWS * PRODUCTS, samples)
-        subtotal = g[:, start : start + ROWS].mT @ a[:, start : start + ROWS]
-        for low in range(start + ROWS, stop, ROWS):
-            subtotal += g[:, low : low + ROWS].mT @ a[:, low : low + ROWS]
+        subtotal = np.zeros(total.shape, np.float32)
+        for low in range(start, min(start + ROWS * PRODUCTS, samples), ROWS):
+            rows = np.s_[:, low : low + ROWS]
+            np.matmul(a[rows].astype(np.float64), directions, out=projected[rows])
+            subtotal += g[rows].mT @ a[rows]
         total += subtotal
-    return total
-
-
-def _projected(inputs: Array, groups: int, directions: Floats) -> Floats:
-    """Return a V [groups, n, directions] in float64, where a is each group of `inputs` [n, in]."""
-    projected = np.empty((groups, len(inputs), directions.shape[1]))
-    run = max(1, products.CACHED // (2 * inputs.shape[1]))
-    for low in range(0, len(inputs), run):
-        rows = slice(low, low + run)
-        np.matmul(by_group(inputs[rows], groups), directions, out=projected[:, rows])
-    return projected
+    return total, projected
 
 
 def _channel_scales(images: Array) -> Floats:
