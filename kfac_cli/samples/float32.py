@@ -43,6 +43,9 @@ LEAST_FEATURES = 64
 # A factor's sums do not cancel, so the errors of its products average out. It takes about this
 # many samples for them to fall safely under FACTOR_ERROR.
 LEAST_SAMPLES = 2**17
+# Independent features of mean zero leave only the diagonal in the norm, while every entry has an
+# error. That comes to 3e-7 * sqrt(features / samples), which passes from about 200 a feature.
+LEAST_SAMPLES_PER_FEATURE = 400
 
 
 def suits_cross(batches: Sequence[Batch], groups: int) -> bool:
@@ -59,11 +62,12 @@ def suits_cross(batches: Sequence[Batch], groups: int) -> bool:
 def suits_factors(batches: Sequence[Batch]) -> bool:
     """Return the same of `factor_sums_by_lag`, for batches that can all be summed by lags."""
     inputs = batches[0].inputs
+    samples = sum(batch.samples for batch in batches)
     return (
         _fit_float32(batches)
         and isinstance(inputs, Patches)
         and inputs.channels >= LEAST_FEATURES
-        and sum(batch.samples for batch in batches) >= LEAST_SAMPLES
+        and samples >= max(LEAST_SAMPLES, LEAST_SAMPLES_PER_FEATURE * inputs.features)
     )
 
 
