@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from kfac_cli.choices import Approximation, DampingMode, FloatType, GroupLayout, Normalize, choose
 from kfac_cli.commands.transform import algebra, preconditioning
-from kfac_cli.commands.transform.operands import require_bounds, require_shape
+from kfac_cli.commands.transform.operands import acted_on, require_bounds, require_shape
 from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, KfacError, require_range
 from kfac_cli.model.arrays import Array, Floats, LazyArray, is_square
 from kfac_cli.model.damping import NO_DAMPING
@@ -170,7 +170,7 @@ def kronecker_factors(
 def precondition(
     gradient: ArrayLike,
     a: ArrayLike,
-    g: ArrayLike,
+    g: ArrayLike | None = None,
     *,
     damping: float = 0.0,
     relative_damping: float | None = None,
@@ -181,13 +181,22 @@ def precondition(
     """Return G^-1 @ gradient @ A^-1 under damping, in the shape of `gradient`.
 
     `gradient` is [out, in] or [out, c, kh, kw]; `a` and `g` are matrices, or stacks by group.
-    A vector `a` is the diagonal of an Embedding's A.
+    A vector `a` is the diagonal of an Embedding's A. With no `g`, the square matrix `a` stands
+    for the layer, and acts on the gradient's last axis, or on its first where only that fits.
     The keywords are the options of `kfac precondition`.
     """
     mode = choose(DampingMode, "damping_mode", damping_mode)
     rounding = None if precision is None else choose(FloatType, "precision", precision)
     # The default of 0 is no second damping beside a relative one.
     given = damping_from(damping or None, relative_damping) or NO_DAMPING
+    if g is None:
+        weight = _lazy(gradient, "gradient")
+        matrix = _lazy(a, "a")
+        require_shape(matrix, matrix.ndim == 2 and is_square(matrix.shape), "a square matrix")
+        preconditioning.require_factor_mode(matrix, mode)
+        acts = acted_on(weight, matrix, transpose)
+        result = preconditioning.precondition_single(weight, matrix, acts, given, rounding)
+        return _narrowed(result.update, weight, matrix)
     arrays = _lazy(gradient, "gradient"), _lazy(a, "a"), _lazy(g, "g")
     result = preconditioning.precondition(*arrays, given, mode, rounding, transpose)
     return _narrowed(result.update, *arrays)

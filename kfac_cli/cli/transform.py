@@ -33,7 +33,7 @@ def regularize(
 def precondition(
     *,
     grad: Annotated[str, Argument(metavar="GRAD", help="The gradient of the layer's weight.")],
-    layer: Annotated[str, Argument(metavar="LAYER|A", help="A source with one layer, or A.")],
+    layer: Annotated[str, Argument(metavar="LAYER|A", help="One layer, one matrix H, or A.")],
     g: Annotated[str | None, Argument(metavar="[G]", help="G, after A.")] = None,
     options: PreconditionOptions,
     view: Viewing,
@@ -44,7 +44,8 @@ def precondition(
     Formula: G^-1 @ grad @ A^-1, with the layer damped as --damping-mode says;
              under ekfac, QG ((QG^T grad QA) / (lam + L)) QA^T
     Shapes:  grad [out, in] or [out, c, kh, kw], A [in, in] and G [out, out], or
-             stacks by group. The result has the shape of grad.
+             stacks by group. H acts on grad's last axis, or else on its first.
+             The result has the shape of grad.
     Example: kfac precondition grad.npy f.h5:conv1 --damping 1e-3 -o update.npy
     """
     from kfac_cli.commands.transform import precondition as command

@@ -4,6 +4,7 @@ import math
 
 from kfac_cli.errors import DimensionMismatchError, InvalidParameterError, require_range
 from kfac_cli.model.arrays import LazyArray, Shape, is_square
+from kfac_cli.numerics.spectra.preconditioning import Acts
 from kfac_cli.numerics.spectra.regularization import Bounds
 from kfac_cli.spelling import option
 from kfac_cli.text import dims
@@ -55,6 +56,30 @@ def require_gradient_fit(gradient: LazyArray, a: LazyArray, g: LazyArray, transp
     raise DimensionMismatchError(
         f"{gradient.label} is {dims(gradient.shape)}, but {g.label} and {a.label} need "
         f"{dims(needed)}. {cause}"
+    )
+
+
+def acted_on(gradient: LazyArray, matrix: LazyArray, transpose: bool) -> Acts:
+    """Return where a `matrix` [n, n] that stands for a layer acts on `gradient`, or refuse it.
+
+    That is the last axis or, where only that fits, the first. `transpose` prefers the first.
+    """
+    require_shape(gradient, gradient.ndim >= 1 and gradient.size > 0, "a vector or a weight")
+    widths = {Acts.LAST: gradient.shape[-1], Acts.FIRST: gradient.shape[0]}
+    if gradient.ndim > 2:
+        widths[Acts.FLATTENED] = math.prod(gradient.shape[1:])
+    fitting = [acts for acts, width in widths.items() if width == matrix.shape[0]]
+    if transpose and Acts.FIRST in fitting:
+        return Acts.FIRST
+    if fitting:
+        return fitting[0]
+    inputs = matrix.shape[0]
+    cause = "Check that both are of the same layer."
+    if abs(math.prod(gradient.shape[1:]) - inputs) == 1 and gradient.ndim > 1:
+        cause = _why_unfit(gradient.shape, gradient.shape[0], inputs, groups=1, transpose=False)
+    raise DimensionMismatchError(
+        f"{gradient.label} is {dims(gradient.shape)}, but {matrix.label} needs a last or a first "
+        f"axis of {inputs}. {cause}"
     )
 
 

@@ -1,24 +1,26 @@
 """`precondition`: the K-FAC update of one layer's gradient."""
 
+from typing import NamedTuple
+
 from kfac_cli.choices import Curvature, DampingMode
 from kfac_cli.commands.transform import preconditioning
+from kfac_cli.commands.transform.layers import ekfac_operands, kfac_operands, layer_of, lone_matrix
+from kfac_cli.commands.transform.operands import acted_on
 from kfac_cli.commands.transform.options import PreconditionOptions
-from kfac_cli.errors import InvalidParameterError, SourceError
+from kfac_cli.errors import InvalidParameterError
 from kfac_cli.measuring.curvature import (
     is_corrected,
     mode_formulas,
     on_relative,
     other_curvature,
     require_compatible,
-    scale_problem,
 )
 from kfac_cli.model.arrays import LazyArray
 from kfac_cli.model.damping import NO_DAMPING, Damping
-from kfac_cli.model.layer import Axis, Entry, Layer
-from kfac_cli.model.snapshot import Snapshot
+from kfac_cli.model.layer import Layer
 from kfac_cli.numerics.norms import frobenius
 from kfac_cli.numerics.precision import narrow
-from kfac_cli.numerics.spectra.preconditioning import Update
+from kfac_cli.numerics.spectra.preconditioning import Acts, Update
 from kfac_cli.options.config_file import load_config
 from kfac_cli.options.damping import as_parameters, worded
 from kfac_cli.options.unapplied import warn_of_unapplied
@@ -29,7 +31,7 @@ from kfac_cli.runtime.context import Runtime
 from kfac_cli.sources.factors import only_layer
 from kfac_cli.sources.opening import Sources, described
 from kfac_cli.spelling import option
-from kfac_cli.text import dims, some
+from kfac_cli.text import dims
 
 COLUMNS = (
     Column("damping_a", "damping on A"),
@@ -40,12 +42,24 @@ COLUMNS = (
 )
 
 
+class Applied(NamedTuple):
+    """An update, and how it was made."""
+
+    update: Update
+    mode: DampingMode
+    operands: list[LazyArray]
+    formulas: list[str]
+    damping_a: float | None = None
+    damping_g: float | None = None
+    is_corrected: bool = False
+
+
 def precondition(
     grad: str, layer_or_a: str, g: str | None, options: PreconditionOptions, runtime: Runtime
 ) -> Result:
     """Write G^-1 @ grad @ A^-1, or EK-FAC's update, and return a row that holds it against `grad`.
 
-    `layer_or_a` is a source with one layer or, if `g` is given, the address of A.
+    `layer_or_a` is a source with one layer or one square matrix or, if `g` is given, A.
     """
     damping = options.given_damping()
     if damping is None:
@@ -57,44 +71,83 @@ def precondition(
         gradient = snapshots[0].single().array
         remarks = described(snapshots) + on_relative(snapshots, damping)
         remarks += warn_of_unapplied(config, options, runtime)
-        layer = only_layer(snapshots[1]) if g is None else _layer_of(snapshots[1], snapshots[2])
-        writer = Writer(options, ["result"], snapshots)
-        corrected = is_corrected(layer, options.curvature, options.damping_mode)
-        # A layer that lacks the EK-FAC that was asked for goes this way too, to be refused.
-        if corrected or options.curvature is Curvature.EKFAC:
-            mode = DampingMode.EXACT
-            operands = _ekfac_operands(layer, damping)
-            qa, qg, eigenvalues = operands
-            update = preconditioning.precondition_corrected(
-                gradient, qa, qg, eigenvalues, damping, options.transpose
-            )
-            heading = [f"QG ((QG^T grad QA) / (lam + L)) QA^T, L = {worded(damping)}"]
+        matrix = lone_matrix(snapshots[1]) if g is None else None
+        if matrix:
+            writer = Writer(options, ["result"], snapshots)
+            applied = _by_matrix(gradient, matrix, damping, options)
         else:
-            mode = options.damping_mode or layer.mode
-            operands = _kfac_operands(layer)
-            factor_a, factor_g = operands
-            update = preconditioning.precondition(
-                gradient, factor_a, factor_g, damping, mode, options.precision, options.transpose
-            )
-            heading = ["G^-1 @ grad @ A^-1", *mode_formulas([mode], damping)]
-            if options.curvature is None:
+            layer = only_layer(snapshots[1]) if g is None else layer_of(snapshots[1], snapshots[2])
+            writer = Writer(options, ["result"], snapshots)
+            applied = _by_layer(gradient, layer, damping, options)
+            if options.curvature is None and not applied.is_corrected:
                 remarks += other_curvature([layer])
 
-    inputs = [gradient, *operands]
-    saved = narrow(update.update, written_type(options, inputs), "the update")
+    inputs = [gradient, *applied.operands]
+    saved = narrow(applied.update.update, written_type(options, inputs), "the update")
+    heading = [*applied.formulas]
     heading += [f"{array.label}: {dims(array.shape)} {array.dtype}" for array in inputs]
     heading.append(f"result: {dims(saved.shape)} {saved.dtype}")
-    parameters: Row = {**as_parameters(damping), "damping_mode": mode}
+    parameters: Row = {**as_parameters(damping), "damping_mode": applied.mode}
     if options.transpose:
         parameters["transpose"] = True
-    if corrected:
+    if applied.is_corrected:
         parameters["curvature"] = "ekfac"
-    result = Result("precondition", COLUMNS, parameters, [_row(update, mode)], remarks, heading)
+    result = Result("precondition", COLUMNS, parameters, [_row(applied)], remarks, heading)
     return writer.save(result, {"result": saved})
 
 
-def _row(update: Update, mode: DampingMode) -> Row:
+def _by_layer(
+    gradient: LazyArray, layer: Layer, damping: Damping, options: PreconditionOptions
+) -> Applied:
+    """Apply the inverse of the curvature of `layer` that the options choose."""
+    corrected = is_corrected(layer, options.curvature, options.damping_mode)
+    # A layer that lacks the EK-FAC that was asked for goes this way too, to be refused.
+    if corrected or options.curvature is Curvature.EKFAC:
+        operands = ekfac_operands(layer, damping)
+        qa, qg, eigenvalues = operands
+        update = preconditioning.precondition_corrected(
+            gradient, qa, qg, eigenvalues, damping, options.transpose
+        )
+        formulas = [f"QG ((QG^T grad QA) / (lam + L)) QA^T, L = {worded(damping)}"]
+        return Applied(update, DampingMode.EXACT, operands, formulas, is_corrected=True)
+    mode = options.damping_mode or layer.mode
+    operands = kfac_operands(layer)
+    factor_a, factor_g = operands
+    update = preconditioning.precondition(
+        gradient, factor_a, factor_g, damping, mode, options.precision, options.transpose
+    )
+    formulas = ["G^-1 @ grad @ A^-1", *mode_formulas([mode], damping)]
+    # Exact damping is on neither factor, and under pi each group has shifts of its own.
+    if mode is DampingMode.EXACT or (mode is DampingMode.PI and len(update.shifts) > 1):
+        return Applied(update, mode, operands, formulas)
+    shifts = update.shifts[0]
+    return Applied(update, mode, operands, formulas, shifts.a, shifts.g)
+
+
+def _by_matrix(
+    gradient: LazyArray, matrix: LazyArray, damping: Damping, options: PreconditionOptions
+) -> Applied:
+    """Apply the inverse of one `matrix` that stands for the layer."""
+    if options.curvature is Curvature.EKFAC:
+        raise InvalidParameterError(
+            f"{matrix.label} is one matrix, and {option('curvature', 'ekfac')} needs a layer with "
+            "corrected eigenvalues."
+        )
+    preconditioning.require_factor_mode(matrix, options.damping_mode)
+    acts = acted_on(gradient, matrix, options.transpose)
+    update = preconditioning.precondition_single(gradient, matrix, acts, damping, options.precision)
+    is_first = acts is Acts.FIRST
+    formula = "(H + L I)^-1 @ grad" if is_first else "grad @ (H + L I)^-1"
+    applied = Applied(update, DampingMode.FACTOR, [matrix], [f"{formula}, L = {worded(damping)}"])
+    # It stands for A where it acts on the weight's inputs, and otherwise for G.
+    if is_first == options.transpose:
+        return applied._replace(damping_a=update.shifts[0].a)
+    return applied._replace(damping_g=update.shifts[0].a)
+
+
+def _row(applied: Applied) -> Row:
     """Return the damping on each factor, the two norms, and the cosine of the angle between."""
+    update = applied.update
     gradient_norm = frobenius(update.gradient)
     update_norm = frobenius(update.update)
     cosine = None
@@ -102,53 +155,10 @@ def _row(update: Update, mode: DampingMode) -> Row:
         # Each is scaled first, since the product of the two may overflow.
         products = (update.gradient / gradient_norm) * (update.update / update_norm)
         cosine = min(float(products.sum()), 1.0)
-    # Exact damping is on neither factor, and under pi each group has shifts of its own.
-    shifts = None
-    if mode is DampingMode.FACTOR or (mode is DampingMode.PI and len(update.shifts) == 1):
-        shifts = update.shifts[0]
     return {
-        "damping_a": None if shifts is None else shifts.a,
-        "damping_g": None if shifts is None else shifts.g,
+        "damping_a": applied.damping_a,
+        "damping_g": applied.damping_g,
         "gradient_norm": gradient_norm,
         "update_norm": update_norm,
         "cosine": cosine,
     }
-
-
-def _layer_of(of_a: Snapshot, of_g: Snapshot) -> Layer:
-    """Return the layer whose A and G are the one array of each of two sources."""
-    for snapshot in (of_a, of_g):
-        if snapshot.named and any(layer.derived for layer in snapshot.layers):
-            raise InvalidParameterError(
-                f"{snapshot.source} is derived from a factor, and is none. Give its whole layer, "
-                f"with {option('curvature', 'ekfac')} for EK-FAC."
-            )
-    library = of_a.layers[0].library if of_a.layers else None
-    return Layer(of_a.source, (Axis(of_a.single(), "A"), Axis(of_g.single(), "G")), library)
-
-
-def _kfac_operands(layer: Layer) -> list[LazyArray]:
-    """Return the layer's A and G."""
-    needed = {str(axis.side): axis.covariance for axis in layer.axes}
-    return _require_all(needed, layer, Curvature.KFAC)
-
-
-def _ekfac_operands(layer: Layer, damping: Damping) -> list[LazyArray]:
-    """Return the layer's QA, QG and corrected eigenvalues. A diagonal A stands for its basis."""
-    if problem := scale_problem(layer, damping):
-        raise SourceError(problem)
-    needed = {f"Q{axis.side}": axis.eigenvectors or axis.diagonal for axis in layer.axes}
-    needed["corrected_eigenvalues"] = layer.corrected
-    return _require_all(needed, layer, Curvature.EKFAC)
-
-
-def _require_all(
-    needed: dict[str, Entry | None], layer: Layer, curvature: Curvature
-) -> list[LazyArray]:
-    """Return the arrays of `needed`, or raise an error that names those which `layer` lacks."""
-    if lacking := [name for name, entry in needed.items() if entry is None]:
-        raise SourceError(
-            f"{layer.name} has no {some(lacking)}, which "
-            f"{option('curvature', str(curvature))} needs."
-        )
-    return [entry.array for entry in needed.values() if entry]

@@ -6,7 +6,7 @@ from kfac_cli.errors import InvalidParameterError
 from kfac_cli.model.arrays import LazyArray
 from kfac_cli.model.damping import Damping
 from kfac_cli.numerics.spectra import preconditioning
-from kfac_cli.numerics.spectra.preconditioning import NotInvertibleError, Update
+from kfac_cli.numerics.spectra.preconditioning import Acts, NotInvertibleError, Update
 from kfac_cli.options.damping import as_option
 from kfac_cli.spelling import option
 
@@ -25,11 +25,26 @@ def precondition(
     try:
         return preconditioning.precondition(gradient, a, g, damping, mode, precision, transpose)
     except NotInvertibleError as failure:
-        cause = " and ".join(
-            f"{culprit.label} is {culprit.status} (smallest eigenvalue {culprit.smallest:.3g})"
-            for culprit in failure.culprits
+        raise _not_invertible(_statuses(failure), damping, failure.works, mode) from None
+
+
+def require_factor_mode(matrix: LazyArray, mode: DampingMode | None) -> None:
+    """Refuse a mode that needs two factors, for one `matrix` that stands for the layer."""
+    if mode not in (None, DampingMode.FACTOR):
+        raise InvalidParameterError(
+            f"{matrix.label} is one matrix, and {option('damping_mode', str(mode))} needs a layer "
+            "with A and G."
         )
-        raise _not_invertible(cause, damping, failure.works, mode) from None
+
+
+def precondition_single(
+    gradient: LazyArray, matrix: LazyArray, acts: Acts, damping: Damping, precision: str | None
+) -> Update:
+    """Return `gradient` with (H + L I)^-1 applied where it `acts`, with H `matrix` [n, n]."""
+    try:
+        return preconditioning.precondition_single(gradient, matrix, acts, damping, precision)
+    except NotInvertibleError as failure:
+        raise _not_invertible(_statuses(failure), damping, failure.works) from None
 
 
 def precondition_corrected(
@@ -51,6 +66,14 @@ def precondition_corrected(
         (culprit,) = failure.culprits
         cause = f"the smallest of {culprit.label} is {culprit.smallest:.3g}"
         raise _not_invertible(cause, damping, failure.works) from None
+
+
+def _statuses(failure: NotInvertibleError) -> str:
+    """Return what is wrong with each factor that keeps a layer from being inverted."""
+    return " and ".join(
+        f"{culprit.label} is {culprit.status} (smallest eigenvalue {culprit.smallest:.3g})"
+        for culprit in failure.culprits
+    )
 
 
 def _not_invertible(

@@ -9,13 +9,14 @@ The caller sees to it that the shapes fit.
 """
 
 import math
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
 
 from kfac_cli import refusals
 from kfac_cli.choices import DampingMode
-from kfac_cli.model.arrays import Floats, LazyArray
+from kfac_cli.model.arrays import Floats, LazyArray, Shape
 from kfac_cli.model.damping import Damping
 from kfac_cli.model.views import Member
 from kfac_cli.numerics.algebra import swapped
@@ -40,6 +41,25 @@ class Update(NamedTuple):
     shifts: list[Shifts]  # one for each group
 
 
+class Acts(Enum):
+    """Where one matrix that stands for a whole layer acts on a gradient."""
+
+    LAST = auto()  # on its last axis
+    FLATTENED = auto()  # on all but its first, as on a convolution's [c, kh, kw]
+    FIRST = auto()
+
+    def as_rows(self, gradient: Floats) -> Floats:
+        """Return `gradient` as a matrix, whose rows are the vectors that are acted on."""
+        if self is Acts.LAST:
+            return gradient.reshape(-1, gradient.shape[-1])
+        matrix = gradient.reshape(len(gradient), -1)
+        return matrix.T if self is Acts.FIRST else matrix
+
+    def restored(self, rows: Floats, shape: Shape) -> Floats:
+        """Return what `as_rows` made of a gradient of `shape` in that shape again."""
+        return (rows.T if self is Acts.FIRST else rows).reshape(shape)
+
+
 class Culprit(NamedTuple):
     """An array whose eigenvalues keep a layer from being inverted."""
 
@@ -60,7 +80,7 @@ class NotInvertibleError(Exception):
         self.works = works
 
 
-class _Decomposed(NamedTuple):
+class Decomposed(NamedTuple):
     """A factor as Q diag(values) Q^T."""
 
     label: str
@@ -93,8 +113,8 @@ def precondition(
     all_shifts = []
     failures = []
     for group in range(groups):
-        of_a = _decompose(_member(a, group), precision)
-        of_g = _decompose(_member(g, group), precision)
+        of_a = decompose(member(a, group), precision)
+        of_g = decompose(member(g, group), precision)
         layer = KroneckerProduct(of_a.measured, of_g.measured)
         shifts = layer.shifts(damping, mode)
         all_shifts.append(shifts)
@@ -111,6 +131,26 @@ def precondition(
         raise max(failures, key=_damping_needed)
     shaped = update.reshape(oriented.shape)
     return Update(values, swapped(shaped, groups) if transpose else shaped, all_shifts)
+
+
+@np.errstate(all="ignore")
+def precondition_single(
+    gradient: LazyArray, matrix: LazyArray, acts: Acts, damping: Damping, precision: str | None
+) -> Update:
+    """Apply (H + L I)^-1 to `gradient` where it `acts`, with H `matrix` [n, n].
+
+    The shift is given as A's. Raises NotInvertibleError.
+    """
+    values = load_finite(gradient, GRADIENT_COPIES)
+    factor = decompose(matrix, precision)
+    shift = damping.shift(factor.measured.profile.mean_eigenvalue)
+    damped = factor.measured.damped(shift)
+    is_usable = damped.invertible if damping else damped.status is Status.OK
+    if not is_usable:
+        culprit = Culprit(factor.label, damped.status, factor.measured.damped().low)
+        raise NotInvertibleError([culprit], working_damping(factor.measured, damping.relative))
+    rows = _divided(acts.as_rows(values), factor.vectors, None, factor.values + shift)
+    return Update(values, acts.restored(rows, values.shape), [Shifts(a=shift)])
 
 
 @np.errstate(all="ignore")
@@ -145,26 +185,26 @@ def precondition_corrected(
     return Update(values, swapped(shaped, groups) if transpose else shaped, [Shifts(product=shift)])
 
 
-def _member(factor: LazyArray, group: int) -> LazyArray:
+def member(factor: LazyArray, group: int) -> LazyArray:
     """Return the matrix of a stack that belongs to `group`. A lone factor is its own."""
     return Member(factor, group) if factor.ndim == 3 else factor
 
 
-def _decompose(factor: LazyArray, precision: str | None) -> _Decomposed:
+def decompose(factor: LazyArray, precision: str | None) -> Decomposed:
     """Return the eigenpairs of a factor [n, n] or a diagonal [n], if it is finite and symmetric."""
     if factor.ndim == 1:
         measured = measure_diagonal(factor, precision)
-        return _Decomposed(factor.label, measured, load_finite(factor), None)
+        return Decomposed(factor.label, measured, load_finite(factor), None)
     matrix, profile = load_matrix(factor, precision, FACTOR_COPIES)
     if profile.bad.total:
         require_finite(matrix, factor)
     if not profile.symmetric:
         raise refusals.not_symmetric(factor.label, profile.asymmetry)
     values, vectors = eigenpairs(matrix)
-    return _Decomposed(factor.label, Measurements.of(profile, values), values, vectors)
+    return Decomposed(factor.label, Measurements.of(profile, values), values, vectors)
 
 
-def _culprits(a: _Decomposed, g: _Decomposed, shifts: Shifts) -> list[Culprit]:
+def _culprits(a: Decomposed, g: Decomposed, shifts: Shifts) -> list[Culprit]:
     """Return those of the two factors that are not sound with their own shift."""
     culprits = []
     for factor, shift in ((a, shifts.a), (g, shifts.g)):
