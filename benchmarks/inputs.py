@@ -8,6 +8,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import scipy.linalg
 from numpy.lib.format import open_memmap
 from safetensors.numpy import save_file
 
@@ -166,6 +167,15 @@ def recording(path: Path, examples: int) -> None:
         group["weight_grad"] = np.float32(total)
 
 
+def preconditioned(path: Path, width: int = 3072, damping: float = 1e-3) -> None:
+    """A square layer with a gradient, and its update as float32 arithmetic gives it."""
+    a, g = (factor(power_law(width), seed) for seed in (0, 1))
+    grad = np.random.default_rng(2).standard_normal((width, width), np.float32)
+    shift = damping * np.eye(width, dtype=np.float32)
+    update = scipy.linalg.inv(g + shift) @ grad @ scipy.linalg.inv(a + shift)
+    np.savez(path, A=a, G=g, grad=grad, update=update)
+
+
 def _saved(make: Callable[[], np.ndarray]) -> Callable[[Path], None]:
     return lambda path: np.save(path, make())
 
@@ -174,6 +184,7 @@ MAKERS: dict[str, Callable[[Path], None]] = {
     "small.npy": _saved(lambda: factor(power_law(16))),
     "definite.npy": _saved(lambda: factor(power_law(WIDTH))),
     "singular.npy": _saved(lambda: factor(power_law(WIDTH, 2048))),
+    "layer.npz": preconditioned,
     "resnet50.h5": resnet50,
     "resnet50_x10.h5": lambda path: resnet50(path, 10),
     "patches.npy": lambda path: samples(path, (SAMPLES, 576), True),

@@ -52,6 +52,11 @@ def clamp(path, floor, dtype="float32"):
     return ((vectors * np.maximum(values, float(floor))) @ vectors.T).astype(dtype)
 
 
+def eigh_pair(path):
+    """The two eigendecompositions that any fit in a layer's eigenbasis needs."""
+    return [np.linalg.eigh(np.load(path)[side].astype(np.float64))[0] for side in "AG"]
+
+
 def product(patches, grads):
     """The one-line script."""
     a = np.load(patches)

@@ -130,6 +130,10 @@ LARGE = {
         (Peer(f"clamp definite.npy {ONE_PERCENT}", 2),),
         f"clamp definite.npy {ONE_PERCENT} float64",
     ),
+    "fit-update": Job(
+        "fit-update layer.npz:grad layer.npz:update layer.npz:A layer.npz:G",
+        (Peer("eigh_pair layer.npz", 1 / 2),),
+    ),
     "history": Job(
         "history run",
         (Peer("history_torch run", 5), Peer("history_mapped run", 1.5), Peer("history_dots run")),

@@ -10,6 +10,8 @@ from kfac_cli.commands.check.options import CheckOptions
 from kfac_cli.commands.compare import command as compare_command
 from kfac_cli.commands.compare.options import CompareOptions
 from kfac_cli.commands.explain.registry import gate_config
+from kfac_cli.commands.fit import command as fit_command
+from kfac_cli.commands.fit.options import FitOptions
 from kfac_cli.commands.history import command as history_command
 from kfac_cli.commands.history.options import HistoryOptions
 from kfac_cli.commands.measure import condition as condition_command
@@ -80,6 +82,17 @@ def check(*sources: Source, **keywords: Any) -> Result:
 def compare(actual: Source, expected: Source, **keywords: Any) -> Result:
     """Test that size(actual - expected) <= atol + rtol * size(expected), and say why if not."""
     return compare_command.compare(actual, expected, CompareOptions(**keywords), LIBRARY)
+
+
+@takes(FitOptions)
+def fit_update(
+    grad: Source, update: Source, layer: Source, g: Source | None = None, **keywords: Any
+) -> Result:
+    """Find the damping mode, damping, exponent and scale that made `update` of `grad`.
+
+    `layer` has one layer, or is one square matrix. With `g` it is A.
+    """
+    return fit_command.fit_update(grad, update, layer, g, FitOptions(**keywords), LIBRARY)
 
 
 @takes(HistoryOptions)

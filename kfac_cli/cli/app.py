@@ -31,6 +31,7 @@ COMMANDS = {
     "compare": "compare",
     "regularize": "transform",
     "precondition": "transform",
+    "fit-update": "fit",
 }
 MATRIX_COMMANDS = "kron", "ema", "diag", "symmetrize", "clamp"
 

@@ -1,0 +1,1 @@
+"""`fit-update`: what an implementation really applied to a gradient."""
