@@ -174,6 +174,7 @@ class Layer:
     settings: Mapping[str, float] = field(default_factory=dict)  # such as its learning rate
     presumed: bool = False  # only its shape says that it is a factor, so it may be a weight
     is_weight: bool = False  # it is square, and yet its name or its company says it is a weight
+    is_norm: bool = False  # its one factor is a norm layer's stack F, with a member a channel
     # Half a layer is one layer with the half in another source that has the same `mate`.
     mate: Hashable = None
 

@@ -227,7 +227,12 @@ def _layer(name: str, factors: Mapping[str, Entry], derived: Mapping[str, Entry]
 
 def _single(entry: Entry) -> Layer:
     """Return a layer whose only array is the factor `entry`."""
-    return Layer(entry.name, (Axis(entry),))
+    return Layer(entry.name, (Axis(entry),), is_norm=_is_norm_curvature(entry))
+
+
+def _is_norm_curvature(entry: Entry) -> bool:
+    """Return whether `entry` is named and shaped as a norm layer's F: [C, 2, 2] or [C, 1, 1]."""
+    return entry.name.rpartition("/")[2] == "F" and entry.array.shape[1:] in ((1, 1), (2, 2))
 
 
 def _is_matrix(entry: Entry, named: bool) -> bool:
@@ -251,7 +256,8 @@ def _single_matrices(snapshot: Snapshot, entries: list[Entry]) -> list[Layer]:
             continue
         is_weight = entry.role is Role.WEIGHT
         # A 1x1 matrix is symmetric whatever it is, so only its name and its company can tell.
-        if entry.array.size == 1 and (is_weight or has_other_shapes):
+        is_scalar = entry.array.size == 1 and not _is_norm_curvature(entry)
+        if is_scalar and (is_weight or has_other_shapes):
             continue
         layers.append(replace(_single(entry), presumed=True, is_weight=is_weight))
     return layers
@@ -259,7 +265,7 @@ def _single_matrices(snapshot: Snapshot, entries: list[Entry]) -> list[Layer]:
 
 def _is_never_a_factor(entry: Entry) -> bool:
     """Return whether `entry` is a known weight, moments, a mask, or a [C, 1, 1] channel scale."""
-    is_channel_scale = entry.array.shape[1:] == (1, 1)
+    is_channel_scale = entry.array.shape[1:] == (1, 1) and not _is_norm_curvature(entry)
     return (
         is_channel_scale
         or bool(entry.model_name)

@@ -27,7 +27,8 @@ class NotInvertible(CheckRule[DampedCase]):
 
     It needs a damping: given, in the config, or recorded by the library. It judges what is
     inverted, which is each factor in `factor` mode, and the whole layer under `pi`, `exact` and
-    EK-FAC. A factor that is all zeros is left to `zero`, and no damping is advised for it.
+    EK-FAC. A factor that is all zeros is left to `zero`, and no damping is advised for it. A norm
+    layer's dead channel under a relative damping is only a warning.
 
     Why it matters: Cholesky fails on such a matrix, and a general inverse explodes.
 
@@ -81,6 +82,17 @@ class NotInvertible(CheckRule[DampedCase]):
 
 def _of_zero_matrix(case: DampedCase) -> Hit:
     """Return the hit for zeros that `zero` passes, such as one dead member of a stack."""
+    given = case.settings.damping
+    if case.layer and case.layer.is_norm and given and given.relative:
+        # The fault is not in F: any ReLU that is never active leaves its channel at zero.
+        return SpectrumHit(
+            "it is all zeros, so a share of its own mean eigenvalue adds nothing to it",
+            "This channel had no gradient, which is common in healthy training.",
+            "Damp a norm layer by an absolute amount, or leave such channels out.",
+            gravity=0.0,
+            rank=case.rank,
+            severity="warning",
+        )
     what = "one of its factors" if isinstance(case, LayerCase) else "it"
     return SpectrumHit(
         f"{what} is all zeros, and its damping comes to {case.damping:g}",
