@@ -1,21 +1,40 @@
 """A recording: for each module of a model, its inputs and the gradients of its outputs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from kfac_cli.errors import SourceError
 from kfac_cli.model.arrays import LazyArray
 
-VERSION = 1
+# Version 2 adds `fisher_grads` and norm layers. A recording that has neither is version 1.
+VERSIONS = 1, 2
 
 # Attributes of the file. The last two are lists of text, with a reason for each name.
 VERSION_KEY = "recording_version"
 SKIPPED_KEY = "skipped_modules"
 REASONS_KEY = "skipped_reasons"
 
+# An attribute of the file and of each module: which gradients G is made from.
+FISHER_KEY = "fisher"
+EMPIRICAL = "empirical"
+EXACT = "exact"
+SAMPLED = "sampled"
+FISHERS = EMPIRICAL, EXACT, SAMPLED
+# An attribute of a module: whether one pass of the exact Fisher served several of an example's
+# positions in the loss.
+JOINT_KEY = "joint_positions"
+
 # The arrays in a module's group.
 REQUIRED_ARRAYS = "input", "grad_output"
-ARRAYS = *REQUIRED_ARRAYS, "mask", "weight_grad", "bias_grad"
+FISHER_GRADS = "fisher_grads"  # [N, K, ...]: the output's gradient in each of K backward passes
+ARRAYS = *REQUIRED_ARRAYS, FISHER_GRADS, "mask", "weight_grad", "bias_grad"
+
+# What DistributedDataParallel and torch.compile call the model that they wrap.
+PARALLEL = "module"
+COMPILED = "_orig_mod"
+# What the recorder calls a model that is itself a layer.
+ROOT = "model"
 
 # The types of convolution, and the number of spatial axes that each has.
 SPATIAL_AXES = {
@@ -26,8 +45,20 @@ SPATIAL_AXES = {
     "ConvTranspose2d": 2,
     "ConvTranspose3d": 3,
 }
-# Every type of module. Conv1D is Hugging Face's linear layer, whose weight is [in, out].
+# The types that have factors. Conv1D is Hugging Face's linear layer, whose weight is [in, out].
 KINDS = "Linear", *SPATIAL_AXES, "Embedding", "Conv1D"
+# The types of norm layer. Their `input` is xhat, which the scale multiplies.
+NORMS = "BatchNorm", "GroupNorm", "LayerNorm", "RMSNorm"
+# The types whose arrays are [N, channels, ...]. The others have their features last.
+CHANNELS_FIRST = *SPATIAL_AXES, "BatchNorm", "GroupNorm"
+
+
+class RecordingSource(ABC):
+    """An object that stands for a recording, as the recorder does once its block has ended."""
+
+    @abstractmethod
+    def saved_path(self) -> str | None:
+        """Return the path of its file, or None if it is in memory, and so a `Holder`."""
 
 
 class Module(NamedTuple):
@@ -56,6 +87,34 @@ class Module(NamedTuple):
         if "module" not in self.attributes:
             raise SourceError(f"it lacks the attribute module, which is one of {', '.join(KINDS)}.")
         return str(self.attributes["module"])
+
+    @property
+    def channel_axis(self) -> int:
+        """Return the axis of `grads` that holds the features."""
+        return 1 if self.kind in CHANNELS_FIRST else -1
+
+    @property
+    def fisher(self) -> str:
+        """Return which gradients G is made from: one of FISHERS, or "" if that is not recorded."""
+        return str(self.attributes.get(FISHER_KEY, ""))
+
+    @property
+    def passes(self) -> int:
+        """Return K, the number of backward passes that G is summed over."""
+        if FISHER_GRADS not in self.arrays:
+            return 1
+        shape = self.arrays[FISHER_GRADS].shape
+        if len(shape) < 2 or (shape[0], *shape[2:]) != self.grads.shape or not shape[1]:
+            raise SourceError(
+                f"its {FISHER_GRADS} must have the shape of grad_output, with the passes on a "
+                "second axis."
+            )
+        return shape[1]
+
+    @property
+    def has_joint_positions(self) -> bool:
+        """Return whether one pass served several positions, so that examples have no gradient."""
+        return bool(self.integer(JOINT_KEY, default=0))
 
     @property
     def bias(self) -> bool:

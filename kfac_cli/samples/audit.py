@@ -7,7 +7,7 @@ import numpy as np
 
 from kfac_cli.errors import DimensionMismatchError, InvalidParameterError
 from kfac_cli.model.arrays import Floats, LazyArray, Shape
-from kfac_cli.model.recording import Module
+from kfac_cli.model.recording import NORMS, Module
 from kfac_cli.numerics.algebra import swapped
 from kfac_cli.numerics.norms import frobenius, ratio
 from kfac_cli.numerics.precision import RTOL, coarsest, float_type
@@ -89,6 +89,11 @@ def _autograd_gradient(module: Module, layer: LayerSamples) -> Floats:
     bias = module.arrays.get("bias_grad")
     outs = layer.groups * layer.group_out
     ins = layer.group_in - 1 if layer.add_bias else layer.group_in
+    if module.kind in NORMS:
+        parts = [weight] if bias is None else [weight, bias]
+        for part in parts:
+            _require_shape(part, (outs,), module)
+        return np.column_stack([part.load() for part in parts])
     if layer.add_bias and bias is None and weight.shape == (outs, ins + 1):
         return weight.load()  # the bias's column is in it already
 

@@ -12,6 +12,8 @@ from kfac_cli.numerics.precision import narrow
 from kfac_cli.numerics.solvers.dense import eigenpairs
 from kfac_cli.samples.embedding import EmbeddingSamples
 from kfac_cli.samples.examples import Basis
+from kfac_cli.samples.norms import CURVATURE
+from kfac_cli.samples.recorded import ScaleSamples
 from kfac_cli.samples.statistics import LayerSamples, Runner
 from kfac_cli.spelling import option
 
@@ -63,6 +65,8 @@ class Method(NamedTuple):
 
     def names(self, layer: LayerSamples) -> list[str]:
         """Return the names of the arrays that `results` gives for `layer`, in order."""
+        if isinstance(layer, ScaleSamples):
+            return [CURVATURE]
         if isinstance(layer, EmbeddingSamples):
             return ["A_diagonal", "G", "QG", CORRECTED] if self.ekfac else ["A_diagonal", "G"]
         return ["A", "G", "QA", "QG", CORRECTED] if self.ekfac else ["A", "G"]
@@ -81,7 +85,10 @@ class Method(NamedTuple):
 
         EK-FAC adds their eigenvectors QA and QG, and the corrected eigenvalues [out, in], which
         are mean_n (QG^T D[n] QA)^2. An Embedding has A_diagonal [V] in place of A, and no QA.
+        A norm layer has F alone, whatever the method.
         """
+        if isinstance(layer, ScaleSamples):
+            return {CURVATURE: layer.curvature(run, self.grad_scale)}
         divisors = layer.divisors(self.normalize, self.reduce)
         squared_scale = self.grad_scale * self.grad_scale
         if self.by_example:

@@ -3,18 +3,34 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from kfac_cli.errors import DimensionMismatchError, SourceError
-from kfac_cli.model.arrays import LazyArray, Shape
-from kfac_cli.model.recording import KINDS, SPATIAL_AXES, Module
+from kfac_cli.model.arrays import Floats, LazyArray, Shape
+from kfac_cli.model.recording import FISHER_GRADS, KINDS, NORMS, SPATIAL_AXES, Module
 from kfac_cli.model.views import Unsqueezed
 from kfac_cli.samples.batch import Batch
 from kfac_cli.samples.embedding import EmbeddingSamples
 from kfac_cli.samples.geometry import Convolution
 from kfac_cli.samples.masks import Unpadded
+from kfac_cli.samples.norms import ByChannel, NormSamples, norm_batch
 from kfac_cli.samples.pairing import pair_up
 from kfac_cli.samples.rows import Samples
-from kfac_cli.samples.statistics import LayerSamples
+from kfac_cli.samples.stacking import ByPass, Repeated
+from kfac_cli.samples.statistics import LayerSamples, Runner
 from kfac_cli.text import dims
+
+
+class ScaleSamples(LayerSamples):
+    """A norm layer's scale and shift: a linear layer of xhat, with a group for each channel."""
+
+    def __init__(self, batch: Batch, shift: bool) -> None:
+        super().__init__([batch], groups=batch.inputs.features, bias=shift)
+
+    def curvature(self, run: Runner, grad_scale: float) -> Floats:
+        """Return F [C, 2, 2], or [C, 1, 1] with no shift, for the gradients times `grad_scale`."""
+        as_it_is = ByChannel(mean=np.zeros(self.groups), var=np.ones(self.groups))
+        return NormSamples(self.batches, as_it_is, self.add_bias).curvature(run, grad_scale)
 
 
 def convolution_of(attributes: Mapping[str, Any], kind: str) -> Convolution:
@@ -25,14 +41,39 @@ def convolution_of(attributes: Mapping[str, Any], kind: str) -> Convolution:
     return Convolution(**given)
 
 
+def fisher_samples(module: Module) -> LayerSamples:
+    """Return the samples that the module's curvature is made from, whichever Fisher that is."""
+    samples = samples_of(by_pass(module))
+    samples.passes = module.passes
+    return samples
+
+
+def by_pass(module: Module) -> Module:
+    """Return the module with an example for each pair of an example and a backward pass.
+
+    Any mean over these N * K examples is the mean that the recording's Fisher stands for. A plain
+    sum over them is K times too large, and so is a count.
+    """
+    if FISHER_GRADS not in module.arrays:
+        return module
+    passes = module.passes
+    arrays: dict[str, LazyArray] = {"grad_output": ByPass(module.arrays[FISHER_GRADS])}
+    for name in module.arrays.keys() & {"input", "mask"}:
+        arrays[name] = Repeated(module.arrays[name], passes)
+    return Module(module.name, arrays, {**module.attributes, "bias": module.bias})
+
+
 def samples_of(module: Module, masked: bool = True) -> LayerSamples:
     """Return the samples of a recorded module. Raise if its arrays and attributes disagree.
 
     With `masked` off, the recording's mask is not applied.
     """
-    if module.kind not in KINDS:
-        raise SourceError(f"its module is {module.kind}, and kfac knows {', '.join(KINDS)}.")
+    if module.kind not in (*KINDS, *NORMS):
+        known = ", ".join((*KINDS, *NORMS))
+        raise SourceError(f"its module is {module.kind}, and kfac knows {known}.")
     mask = module.arrays.get("mask") if masked else None
+    if module.kind in NORMS:
+        return _norm_samples(module, mask)
     if module.kind in SPATIAL_AXES:
         return _convolution_samples(module, mask)
     if module.kind == "Embedding":
@@ -57,6 +98,20 @@ def _convolution_samples(module: Module, mask: LazyArray | None) -> LayerSamples
     if stated is not None and stated != margins:
         raise SourceError(f"its padding gives {margins}, but padding_before_after is {stated}.")
     return LayerSamples([batch.masked(mask)], module.integer("groups", 1), module.bias)
+
+
+def _norm_samples(module: Module, mask: LazyArray | None) -> ScaleSamples:
+    """Return the samples of a norm layer, whose input is xhat."""
+    inputs = module.inputs
+    grads = module.grads
+    if inputs.ndim < 2:
+        raise DimensionMismatchError(f"its input is {dims(inputs.shape)}, and must be [N, C, ...].")
+    axis = module.channel_axis
+    if inputs.ndim == 2:
+        inputs = Unsqueezed(inputs, 1)
+        grads = Unsqueezed(grads, 1)
+        axis = -1
+    return ScaleSamples(norm_batch(inputs, grads, axis).masked(mask), module.bias)
 
 
 def _embedding_samples(module: Module, mask: LazyArray | None) -> EmbeddingSamples:

@@ -41,8 +41,13 @@ class LayerSamples:
     `out`. With `bias`, each input gains a last feature of 1, and `group_in` counts it. `samples`
     and `examples` count the real ones, and `examples` is None if nothing tells N from T.
 
+    Where each true example is here once for each of several backward passes, `passes` says how
+    many. The counts include those repeats.
+
     The `_tasks` methods read no data. They raise if the result would be too large.
     """
+
+    passes = 1
 
     def __init__(self, batches: Sequence[Batch], groups: int = 1, bias: bool = False) -> None:
         if not isinstance(groups, int | np.integer) or groups < 1:
@@ -147,7 +152,7 @@ class LayerSamples:
     def divisors(self, normalize: Normalize, reduce: bool = False) -> Divisors:
         """Return what the factors' sums are divided by. With `reduce`, a sample is an example."""
         if normalize is Normalize.NONE:
-            return Divisors(1, 1)
+            return Divisors(self.passes, self.passes)
         if reduce:
             return Divisors(self.examples_or_rows, self.examples_or_rows)
         if normalize is Normalize.SAMPLES:

@@ -11,7 +11,8 @@ from kfac_cli.text import some
 from kfac_cli.torch.recording_file import new_recording
 
 try:
-    from kfac_cli.torch.choosing import choose_modules
+    from kfac_cli.torch.choosing import choose_modules, uncompiled
+    from kfac_cli.torch.eager import eagerly
     from kfac_cli.torch.recorder import Recorder
 except ModuleNotFoundError as error:
     error.add_note("The recorder needs PyTorch: install kfac-cli[torch].")
@@ -26,31 +27,37 @@ MOST_NAMES = 20
 @contextmanager
 def record(
     model: Any,
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | None = None,
     *,
-    grad_scale: float,
+    grad_scale: float | None = None,
     mask: Any = None,
+    norms: bool = False,
     select: Sequence[str] = (),
     exclude: Sequence[str] = (),
     sequence_first: Sequence[str] = (),
     force: bool = False,
 ) -> Iterator[Recorder]:
-    """Save to `path` the inputs and output gradients of the passes run inside the `with` block.
+    """Record the inputs and output gradients of the passes that run inside the `with` block.
 
-        with record(model, "step.h5", grad_scale=len(x)):
-            loss_fn(model(x), y).backward()
+        with record(model, "step.h5") as recording:
+            recording.backward(model(x), y, loss="cross-entropy", fisher="exact")
 
-    `grad_scale` turns the loss into a sum: the batch size for a mean, the number of tokens for a
-    mean over tokens, 1 for a sum. `mask` is [N, T], with 1 for a real position. `select`, `exclude`
-    and `sequence_first` are globs on the names of modules. The last is for inputs [T, N, ...].
-    Without `force`, only an earlier recording is replaced.
+    With no `path`, the recording stays in memory. Either way, `kfac_cli.factors` takes `recording`
+    once the block has ended. Without `force`, only an earlier recording is replaced.
+
+    To call `.backward()` yourself, give the `grad_scale` that turns your loss into a sum: the
+    number of terms that it is a mean of. `mask` is [N, T], with 1 for a real position, or maps
+    globs on module names to such masks. It defaults to the model's `attention_mask`. `norms` adds
+    the norm layers. `select`, `exclude` and `sequence_first` are globs on the names of modules. The
+    last is for inputs [T, N, ...].
 
     The file appears when the block ends, and a warning then names any module that was left out.
     """
-    path = os.fspath(path)
-    with new_recording(path, force) as file:
+    path = None if path is None else os.fspath(path)
+    model = uncompiled(model)
+    with new_recording(path, force) as file, eagerly():
         chosen = choose_modules(model, _globs(select), _globs(exclude), _globs(sequence_first))
-        with closing(Recorder(model, file, chosen)) as recorder:
+        with closing(Recorder(model, file, chosen, norms)) as recorder:
             recorder.next(grad_scale=grad_scale, mask=mask)
             recorder.attach()
             yield recorder
@@ -58,10 +65,12 @@ def record(
     # Level 3 is the user's `with`, past this generator and contextlib.
     if recorder.skipped:
         lines = _by_reason(recorder.skipped)
-        warnings.warn(f"{path}: these modules were not recorded:{lines}", stacklevel=3)
+        warnings.warn(f"{file.label}: these modules were not recorded:{lines}", stacklevel=3)
     if recorder.notes:
         lines = _by_reason(recorder.notes)
-        warnings.warn(f"{path}: these modules were recorded with a note:{lines}", stacklevel=3)
+        warnings.warn(
+            f"{file.label}: these modules were recorded with a note:{lines}", stacklevel=3
+        )
 
 
 def _globs(given: Sequence[str]) -> list[str]:

@@ -1,24 +1,66 @@
 """Finds the examples among the axes of a module's input, and puts them first."""
 
+import enum
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from kfac_cli.model.arrays import Array, Shape
-from kfac_cli.model.recording import SPATIAL_AXES
+from kfac_cli.model.recording import CHANNELS_FIRST
 from kfac_cli.torch.modules import Unrecordable
 from kfac_cli.torch.recording_file import Positions
+
+
+class Order(enum.Enum):
+    """How N examples lie along an axis."""
+
+    ALONE = enum.auto()  # its length is N
+    OUTER = enum.auto()  # it is [N * T], an example after an example
+    INNER = enum.auto()  # it is [T * N], a position after a position
+
+
+class Layout(NamedTuple):
+    """Where the examples lie in an array."""
+
+    examples: int
+    axis: int = 0
+    order: Order = Order.ALONE
+
+    def owners(self, shape: Shape) -> Array:
+        """Return, for each entry of an array of `shape`, the example that it belongs to."""
+        index = np.indices(shape, sparse=True)[self.axis]
+        if self.order is Order.OUTER:
+            index = index // (shape[self.axis] // self.examples)
+        return np.broadcast_to(index % self.examples, shape)
+
+    def examples_first(self, values: Array) -> Array:
+        """Return `values` as [N, ...]."""
+        if self.order is Order.OUTER:
+            return values.reshape(self.examples, -1, *values.shape[1:])
+        if self.order is Order.INNER:
+            return values.reshape(-1, self.examples, *values.shape[1:]).swapaxes(0, 1)
+        return np.moveaxis(values, self.axis, 0)
+
+
+def layouts(shape: Shape, examples: int) -> Iterator[Layout]:
+    """Yield each way in which so many `examples` fit an array of `shape`, the usual first."""
+    for axis, length in enumerate(shape):
+        if length == examples:
+            yield Layout(examples, axis)
+    if shape and shape[0] > examples and shape[0] % examples == 0:
+        yield Layout(examples, order=Order.OUTER)
+        yield Layout(examples, order=Order.INNER)
 
 
 @dataclass(eq=False)
 class Pass:
     """One batch's way forward and back through the model, and what it has shown of its shape."""
 
-    grad_scale: float
-    mask: Array | None
+    grad_scale: float | None
+    masks: dict[str, Array | None]  # the user's, by glob
     # Whether the user gave these two for this very batch, or they are carried over from the last.
     announced: bool = True
     input_shape: Shape = ()  # of the model's first tensor
@@ -27,12 +69,27 @@ class Pass:
     # Whether a module has had a sample for each entry of the input's first two axes.
     is_sequence: bool = False
     seen: set[str] = field(default_factory=set)  # the modules whose gradient has come
+    attention_mask: Array | None = None  # that the model was called with
+    probed_examples: int | None = None  # N, if `Recorder.backward` has found it
+    driven: bool = False  # whether `Recorder.backward` runs its backward passes
 
-    @cached_property
+    @property
+    def mask(self) -> Array | None:
+        """Return one of the batch's masks, if it has any."""
+        masks = [*self.masks.values(), self.attention_mask]
+        return next((mask for mask in masks if mask is not None), None)
+
+    @property
+    def masked_examples(self) -> int | None:
+        """Return N as a mask has it, or None if there is no mask."""
+        return None if self.mask is None else len(self.mask)
+
+    @property
     def examples(self) -> int:
-        """Return N, from the best evidence that the forward pass gave."""
-        if self.mask is not None:
-            return len(self.mask)
+        """Return N, from the best evidence that there is."""
+        known = self.masked_examples or self.probed_examples
+        if known:
+            return known
         shape = self.input_shape
         if self.sequence_first_examples in shape[:2]:
             return self.sequence_first_examples or 1
@@ -48,69 +105,78 @@ class Pass:
         return shape[:2]
 
 
-class Arranged(NamedTuple):
-    """A module's batch with the examples on the first axis."""
+class Arrangement(NamedTuple):
+    """How to put the examples first in one call's arrays, and the samples that result."""
 
-    inputs: Array
-    grads: Array
+    layout: Layout | None  # None for a call on one example, with no axis for it
     positions: Positions
     notes: list[str]  # what was assumed on the way
 
+    def apply(self, values: Array) -> Array:
+        """Return the call's inputs, or a gradient of its output, as [N, ...]."""
+        return values[None] if self.layout is None else self.layout.examples_first(values)
 
-def arrange(kind: str, inputs: Array, grads: Array, batch: Pass, sequence_first: bool) -> Arranged:
-    """Put the examples first in the arrays of a module of type `kind`, and fit the mask to them.
 
-    `sequence_first` says that the module's input is known to be [T, N, ...]. Raise Unrecordable
-    if the examples cannot be told apart.
+def arrange(
+    kind: str, output: Shape, layout: Layout | None, mask: Array | None, notes: list[str]
+) -> Arrangement:
+    """Fit `mask` to the `output` of a module of type `kind`, with its examples in `layout`."""
+    empty = np.broadcast_to(False, output)
+    shape = (1, *output) if layout is None else layout.examples_first(empty).shape
+    channels_first = kind in CHANNELS_FIRST
+    grid = (shape[0], *shape[2:]) if channels_first else shape[:-1]
+    fitted = None if mask is None else _fit_mask(mask, grid, channels_first)
+    if mask is not None and fitted is None and math.prod(grid[1:]) > 1:
+        notes = [*notes, "the mask does not fit its output's positions, so all of them count."]
+    return Arrangement(layout, Positions(grid, fitted), notes)
+
+
+def layout_by_shape(
+    kind: str, inputs: Array, output: Shape, batch: Pass, sequence_first: bool, is_mixed: bool
+) -> tuple[Layout | None, list[str]]:
+    """Return where the shapes suggest that a call's examples lie, with a note on any guess.
+
+    `sequence_first` says that the input is known to be [T, N, ...], and `is_mixed` that several
+    examples reach one of its samples. Raise Unrecordable if the examples cannot be told apart.
     """
-    inputs, grads, note = _examples_first(kind, inputs, grads, batch, sequence_first)
-    notes = [note] if note else []
-    is_convolution = kind in SPATIAL_AXES
-    grid = (len(grads), *grads.shape[2:]) if is_convolution else grads.shape[:-1]
-    mask = None
-    if batch.mask is not None:
-        mask = _fit_mask(batch.mask, grid, is_convolution)
-        if mask is None and math.prod(grid[1:]) > 1:
-            notes.append("the mask does not fit its output's positions, so all of them count.")
-    return Arranged(inputs, grads, Positions(grid, mask), notes)
-
-
-def _examples_first(
-    kind: str, inputs: Array, grads: Array, batch: Pass, sequence_first: bool
-) -> tuple[Array, Array, str | None]:
-    """Return the inputs and the gradients as [N, ...], and a note if that took a guess."""
     examples = batch.examples
     # The axes that may count examples. A convolution allows only its first.
-    leading = grads.shape[:1] if kind in SPATIAL_AXES else grads.shape[:-1]
+    leading = output[:1] if kind in CHANNELS_FIRST else output[:-1]
     if not leading:
-        return inputs[None], grads[None], None
+        return None, []
     if sequence_first and len(leading) > 1:
-        return inputs.swapaxes(0, 1), grads.swapaxes(0, 1), None
+        return Layout(leading[1], axis=1), []
 
     is_shared = leading[0] == 1 or (kind == "Embedding" and _counts_positions(inputs, batch))
+    if is_mixed and examples not in leading:
+        is_shared = True  # as T5's table of relative positions is, with its ids [T, T]
     if examples > 1 and is_shared:
         raise Unrecordable("its output is shared by all examples, so their gradients come summed.")
 
+    notes = []
+    if is_mixed:
+        notes.append("one example's gradient reaches the samples of another.")
     second_axis_fits = len(leading) > 1 and leading[1] == examples
     if leading[0] == examples:
         if examples > 1 and second_axis_fits and batch.sequence_first_examples:
             raise Unrecordable(
                 "its input may be [N, T, ...] or [T, N, ...]. Use a batch whose size is not T."
             )
-        return inputs, grads, None
+        return Layout(examples), notes
     if second_axis_fits:
-        note = f"its input was taken as [T, N, ...], since the batch has {examples} examples."
-        return inputs.swapaxes(0, 1), grads.swapaxes(0, 1), note
+        notes.append(
+            f"its input was taken as [T, N, ...], since the batch has {examples} examples."
+        )
+        return Layout(examples, axis=1), notes
 
-    if kind not in SPATIAL_AXES and _has_row_per_token(leading, batch):
-        inputs = inputs.reshape(*batch.tokens, *inputs.shape[1:])
-        grads = grads.reshape(*batch.tokens, *grads.shape[1:])
-        return inputs, grads, "its input was taken as [N * T, ...], an example after an example."
-    note = (
+    if kind not in CHANNELS_FIRST and _has_row_per_token(leading, batch):
+        notes.append("its input was taken as [N * T, ...], an example after an example.")
+        return Layout(examples, order=Order.OUTER), notes
+    notes.append(
         "its input's first axis is not the batch's, and yet is taken for the examples. What "
         "goes by example is not to be trusted: normalising by them, reduce, EK-FAC and fisher."
     )
-    return inputs, grads, note
+    return Layout(leading[0]), notes
 
 
 def _has_row_per_token(leading: Shape, batch: Pass) -> bool:

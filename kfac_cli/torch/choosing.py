@@ -8,6 +8,7 @@ import torch
 
 from kfac_cli.errors import InvalidParameterError, NothingFoundError
 from kfac_cli.globs import Globs, Names, selects, unmatched
+from kfac_cli.model.recording import COMPILED, ROOT
 from kfac_cli.text import nearest
 from kfac_cli.torch.modules import own_parameters, recorded_class
 
@@ -31,9 +32,7 @@ def choose_modules(
 
     Raise if a glob of `select` or `sequence_first` matches no module.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise InvalidParameterError(f"model is a {type(model).__name__}, not a torch.nn.Module.")
-    modules = _named_modules(model)
+    modules = {name: module for module, name in module_names(model).items()}
     for glob in unmatched((*select, *sequence_first), [Names([name]) for name in modules]):
         raise NothingFoundError(f"no module matches {glob!r}.{nearest(glob, modules)}")
 
@@ -50,11 +49,24 @@ def choose_modules(
     return chosen
 
 
-def _named_modules(model: Any) -> dict[str, Any]:
-    """Return every module by name. The model itself, which has none, is called `model`."""
-    modules = dict(model.named_modules())
-    root = "model_" if "model" in modules else "model"
-    return {name or root: module for name, module in modules.items()}
+def uncompiled(model: Any) -> Any:
+    """Return the model that `torch.compile` was given, or `model` itself. Raise if it is none."""
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidParameterError(f"model is a {type(model).__name__}, not a torch.nn.Module.")
+    return dict(model.named_children()).get(COMPILED, model)
+
+
+def module_names(model: Any) -> dict[Any, str]:
+    """Return each module's name, less what `torch.compile` adds. The model is called `model`.
+
+    A compiled part and its wrapper have one name, and the part comes later.
+    """
+    paths = {module: path for path, module in model.named_modules()}
+    root = f"{ROOT}_" if ROOT in paths.values() else ROOT
+    names = {}
+    for module, path in paths.items():
+        names[module] = ".".join(part for part in path.split(".") if part != COMPILED) or root
+    return names
 
 
 def _tied_modules(modules: Mapping[str, Any]) -> dict[str, list[str]]:

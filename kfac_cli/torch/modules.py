@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from kfac_cli.model.arrays import Shape
-from kfac_cli.model.recording import KINDS, SPATIAL_AXES
+from kfac_cli.model.recording import CHANNELS_FIRST, KINDS, SPATIAL_AXES
 from kfac_cli.samples.recorded import convolution_of
 from kfac_cli.text import dims
+from kfac_cli.torch.norms import standardised
 
 
 class Unrecordable(Exception):
@@ -39,7 +40,23 @@ def has_own_forward(module: Any) -> bool:
     return getattr(module.forward, "__func__", None) is not recorded_class(module).forward
 
 
-def describe(module: Any, inputs: Shape, outputs: Shape) -> dict[str, Any]:
+def describe_call(module: Any, inputs: Any, output: Any) -> tuple[dict[str, Any], Any]:
+    """Return the attributes and the input to save for a call. A norm layer's input is xhat."""
+    if recorded_class(module):
+        return _describe(module, tuple(inputs.shape), tuple(output.shape)), inputs
+    reading = standardised(module, inputs, output)
+    if reading is None:
+        raise Unrecordable("its output is not scale * xhat + shift, as a plain norm layer's is.")
+    kind, xhat = reading
+    if kind not in CHANNELS_FIRST:
+        xhat = xhat.flatten(-module.weight.ndim)  # the scale may have several axes
+    attributes = {"module": kind, "bias": getattr(module, "bias", None) is not None}
+    if not isinstance(module, getattr(torch.nn, kind, torch.nn.Module)):
+        attributes["precision"] = "float32"  # which Hugging Face's classes work in
+    return attributes, xhat
+
+
+def _describe(module: Any, inputs: Shape, outputs: Shape) -> dict[str, Any]:
     """Return the attributes to save for a module that made the shape `outputs` from `inputs`.
 
     Raise Unrecordable if a plain module of its type would not have.

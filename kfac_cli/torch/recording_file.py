@@ -1,5 +1,6 @@
 """Writes a recording, a batch at a time."""
 
+import io
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +11,16 @@ import h5py
 import numpy as np
 
 from kfac_cli.model.arrays import Array, Shape, extent, row_boxes
-from kfac_cli.model.recording import ARRAYS, REASONS_KEY, SKIPPED_KEY, VERSION, VERSION_KEY
+from kfac_cli.model.held import Held
+from kfac_cli.model.recording import (
+    ARRAYS,
+    FISHER_GRADS,
+    NORMS,
+    REASONS_KEY,
+    SKIPPED_KEY,
+    VERSION_KEY,
+    VERSIONS,
+)
 from kfac_cli.output import atomic
 from kfac_cli.output.destination import require_writable, writing
 from kfac_cli.output.shield import ShieldedFile, open_shielded
@@ -30,7 +40,8 @@ class Positions(NamedTuple):
 class RecordingFile:
     """An open recording. Each method raises OutputError if the disk has failed."""
 
-    def __init__(self, file: Any, shield: ShieldedFile, label: str) -> None:
+    def __init__(self, file: Any, shield: ShieldedFile | None, label: str) -> None:
+        """`shield` is None for a recording in memory."""
         self.file = file
         self.shield = shield
         self.label = label
@@ -41,7 +52,8 @@ class RecordingFile:
         """Turn a failure of the disk inside the block into an OutputError."""
         with writing(self.label):
             yield
-            self.shield.raise_failure()
+            if self.shield:
+                self.shield.raise_failure()
 
     def append(self, module: str, inputs: Array, grads: Array, positions: Positions) -> None:
         """Add a batch's examples. The shorter of it and the earlier ones is padded with zeros."""
@@ -50,6 +62,13 @@ class RecordingFile:
             _append_examples(group, "input", inputs)
             _append_examples(group, "grad_output", grads)
         self.batches[module].append(positions)
+
+    def put_pass(self, module: str, number: int, grads: Array) -> None:
+        """Save the gradients [n, ...] of one of a Fisher's passes, for the latest batch."""
+        with self._writing():
+            group = self.file[module]
+            start = len(group["grad_output"]) - len(grads)
+            _put(group, FISHER_GRADS, (start, number), grads[:, None])
 
     def add(self, module: str, name: str, values: Array) -> None:
         """Add `values` to the module's array `name`, which starts from zero."""
@@ -73,10 +92,30 @@ class RecordingFile:
             if mask is not None:
                 self.file[module]["mask"] = mask
 
-    def finish(self, skipped: Mapping[str, str]) -> None:
-        """Write the file's versions, and the reason for each module that was `skipped`."""
+    def contents(self) -> str | Held:
+        """Return the file's path, or all that a recording in memory holds."""
+        if self.shield:
+            return self.label
+        arrays = {}
+        attributes = {"": dict(self.file.attrs)}
+
+        def take(path: str, node: Any) -> None:
+            if isinstance(node, h5py.Dataset):
+                arrays[path] = node[()]
+            else:
+                attributes[path] = dict(node.attrs)
+
+        self.file.visititems(take)
+        return Held("recording", arrays, attributes)
+
+    def finish(self, skipped: Mapping[str, str], attributes: Mapping[str, Any]) -> None:
+        """Write the file's versions and `attributes`, and why each module was `skipped`."""
         with self._writing():
-            self.file.attrs[VERSION_KEY] = VERSION
+            groups = [self.file[module] for module in self.batches if module not in skipped]
+            # The older version serves where it can, so that an older kfac reads the file too.
+            is_newer = any(FISHER_GRADS in one or one.attrs["module"] in NORMS for one in groups)
+            self.file.attrs.update(attributes)
+            self.file.attrs[VERSION_KEY] = VERSIONS[1] if is_newer else VERSIONS[0]
             self.file.attrs["kfac_version"] = __version__
             if skipped:
                 self.file.attrs[SKIPPED_KEY] = list(skipped)
@@ -84,20 +123,25 @@ class RecordingFile:
 
 
 def _append_examples(group: Any, name: str, values: Array) -> None:
-    """Append `values` [n, ...] to a dataset along its first axis. Its other axes grow to fit."""
-    example_shape = values.shape[1:]
+    """Append `values` [n, ...] to a dataset along its first axis."""
+    _put(group, name, (len(group.get(name, ())),), values)
+
+
+def _put(group: Any, name: str, start: Shape, values: Array) -> None:
+    """Write `values` to a dataset, from `start` on its first axes. Every axis grows to fit."""
     if name not in group:
         group.create_dataset(
             name,
-            (0, *example_shape),
+            (0,) * values.ndim,
             values.dtype,
             maxshape=(None,) * values.ndim,
             chunks=extent(next(row_boxes(values.shape, CHUNK))),
         )
     dataset = group[name]
-    start = len(dataset)
-    dataset.resize((start + len(values), *_enclosing([dataset.shape[1:], example_shape])))
-    dataset[start:, *_corner(example_shape)] = values
+    origin = start + (0,) * (values.ndim - len(start))
+    end = tuple(first + length for first, length in zip(origin, values.shape, strict=True))
+    dataset.resize(_enclosing([dataset.shape, end]))
+    dataset[tuple(map(slice, origin, end))] = values
 
 
 def _joined_mask(batches: Sequence[Positions]) -> Array | None:
@@ -124,11 +168,15 @@ def _corner(shape: Shape) -> tuple[slice, ...]:
 
 
 @contextmanager
-def new_recording(path: str, force: bool) -> Iterator[RecordingFile]:
+def new_recording(path: str | None, force: bool) -> Iterator[RecordingFile]:
     """Yield an empty recording, which appears at `path` if the block ends well.
 
-    It may replace an earlier recording, and with `force` any file.
+    It may replace an earlier recording, and with `force` any file. With no `path` it is in memory.
     """
+    if path is None:
+        with h5py.File(io.BytesIO(), "w") as file:
+            yield RecordingFile(file, None, "the recording")
+        return
     with ExitStack() as stack:
         with writing(path):
             require_writable(path, force or _is_replaceable(path))

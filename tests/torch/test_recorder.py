@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -12,21 +11,7 @@ import pytest
 
 import kfac_cli
 from tests.support import ROOT, load_h5, relative, save_h5
-
-
-@pytest.fixture
-def nn(torch, kfac):
-    torch.manual_seed(0)
-    torch.set_default_dtype(torch.float64)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)
-        yield torch.nn
-    torch.set_default_dtype(torch.float32)
-
-
-def custom(nn, forward, **modules):
-    model = type("Model", (nn.ModuleDict,), {"forward": forward})
-    return model(modules)
+from tests.torch.support import custom
 
 
 def loss(output, axis=0):
@@ -169,7 +154,7 @@ def test_what_is_not_recorded_is_named_with_the_reason(torch, nn, kfac):
     with pytest.warns(UserWarning, match="attention.out_proj: its hooks never ran"):
         recording = run(model, torch.randint(7, (5, 5)))
     words = {"places": "shared by all", "twice": "more than once", "aside": "no gradient"}
-    words |= {"attention": "not a type", "attention.out_proj": "never ran", "norm": "LayerNorm"}
+    words |= {"attention": "not a type", "attention.out_proj": "never ran", "norm": "norms=True"}
     assert {name: words[name] in why for name, why in recording.skipped.items()} == dict.fromkeys(
         words, True
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from kfac_cli.choices import Normalize
@@ -11,6 +12,7 @@ from kfac_cli.commands.reference.modules import open_recording
 from kfac_cli.commands.reference.options import FactorsOptions
 from kfac_cli.commands.reference.recording import RecordedLayer, Recording
 from kfac_cli.model.arrays import Array, Floats
+from kfac_cli.model.recording import FISHER_KEY
 from kfac_cli.numerics.precision import narrow
 from kfac_cli.options.groups import Writing
 from kfac_cli.output.writer import Writer, small_values, written_type
@@ -21,10 +23,12 @@ from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.samples.embedding import EmbeddingSamples
 from kfac_cli.samples.factors import CORRECTED, Method, require_grad_scale
+from kfac_cli.samples.norms import CURVATURE
+from kfac_cli.samples.recorded import ScaleSamples
 from kfac_cli.samples.statistics import LayerSamples
-from kfac_cli.sources.opening import Source, Sources, is_address
+from kfac_cli.sources.opening import Source, Sources
 from kfac_cli.spelling import option
-from kfac_cli.text import count, join
+from kfac_cli.text import join
 
 COLUMNS = (
     Column("name", "name"),
@@ -39,6 +43,7 @@ COLUMNS = (
     Column("layer"),
     Column("gradient_error"),
 )
+NORM_FORMULA = "F[c] = mean_n [u, w]^T [u, w], with u = sum_t g xhat and w = sum_t g"
 # Which gradient the factors are the right preconditioner for.
 PAIRING = {
     Normalize.SAMPLES: (
@@ -79,9 +84,8 @@ def factors(
     workers = Workers(options.jobs, options.scheduler, runtime)
     if grads is None:
         with Sources(raw=True) as sources:
-            recording = open_recording(sources, source, options, method.tasks)
-            address = str(source) if is_address(source) else recording.snapshot.source
-            return _of_recording(address, recording, method, options, workers, runtime)
+            recording = open_recording(sources, source, options, partial(_plan, method))
+            return _of_recording(recording, method, options, workers, runtime)
 
     require_no_globs(options.select, options.exclude)
     with Sources(options.raw) as sources:
@@ -111,8 +115,14 @@ def factors(
     return writer.save(result, computed.arrays)
 
 
+def _plan(method: Method, layer: RecordedLayer) -> None:
+    """Raise if `method` cannot be applied to a recorded module. No values are read."""
+    if method.by_example:
+        layer.require_example_gradients()
+    method.tasks(layer.samples)
+
+
 def _of_recording(
-    address: str,
     recording: Recording,
     method: Method,
     options: Writing,
@@ -127,7 +137,7 @@ def _of_recording(
     writer = Writer(
         options if names else Writing(),
         names,
-        [recording.snapshot],
+        recording.snapshots,
         from_samples=True,
         hold=runtime.returns_arrays,
     )
@@ -152,8 +162,13 @@ def _of_recording(
                 yield name, values
 
     heading = _formulas(method, *DIVISOR_NAMES[method.normalize])
-    heading.append(f"{address}: {count(len(recording.layers), 'module')}")
-    header = Result("factors", COLUMNS, _method_parameters(method), heading=heading)
+    if any(isinstance(layer.samples, ScaleSamples) for layer in recording.layers.values()):
+        heading.append(NORM_FORMULA)
+    heading.append(recording.heading())
+    parameters = _method_parameters(method)
+    if recording.fisher:
+        parameters[FISHER_KEY] = recording.fisher
+    header = Result("factors", COLUMNS, parameters, heading=heading)
     written = writer.stream(header, arrays_to_save())
     return replace(
         written,
@@ -187,6 +202,7 @@ def _layer_factors(
     divisors = layer.divisors(method.normalize, method.reduce)
     # EK-FAC's arrays are no sums, so they have no divisor, and their trace means nothing.
     divisor_of = {"A": divisors.a, "A_diagonal": divisors.a, "G": divisors.g}
+    divisor_of[CURVATURE] = layer.examples_or_rows
     arrays = {}
     rows = []
     for name, values in method.results(layer, workers.total, dtype).items():
@@ -196,7 +212,7 @@ def _layer_factors(
             "size": values.shape[-1],
             "shape": values.shape,
             "dtype": dtype,
-            "divisor": divisor_of.get(name),
+            "divisor": divisor_of[name] // layer.passes if name in divisor_of else None,
             "trace": _trace(values) if name in divisor_of else None,
             "layer": None,
             "gradient_error": None,
@@ -208,14 +224,13 @@ def _layer_factors(
 def _counts(layer: LayerSamples, method: Method) -> Row:
     """Return the samples that were summed, N, and the mean T. The last two may be None."""
     examples = layer.examples_or_rows if method.by_example else layer.examples
-    locations: float | None
+    samples = layer.samples // layer.passes
     if examples is None:
-        locations = None
-    elif layer.samples % examples == 0:
-        locations = layer.samples // examples
-    else:
-        locations = layer.samples / examples
-    samples = examples if method.reduce else layer.samples
+        return {"samples": samples, "examples": None, "locations": None}
+    examples //= layer.passes
+    locations = samples // examples if samples % examples == 0 else samples / examples
+    if method.reduce:
+        samples = examples
     return {"samples": samples, "examples": examples, "locations": locations}
 
 

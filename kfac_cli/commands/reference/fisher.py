@@ -1,23 +1,26 @@
 """`fisher`: how good an approximation K-FAC and its kin are of a layer's empirical Fisher."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from kfac_cli.commands.reference.caveats import masked_gradient, rows_as_examples, warning_for
 from kfac_cli.commands.reference.layer import open_layer, require_no_globs
 from kfac_cli.commands.reference.modules import open_recording
 from kfac_cli.commands.reference.options import FisherOptions
+from kfac_cli.commands.reference.recording import RecordedLayer, Recording
+from kfac_cli.errors import NothingFoundError
+from kfac_cli.model.recording import EMPIRICAL, FISHER_KEY, NORMS
 from kfac_cli.report.content import Column, Row
-from kfac_cli.report.remarks import Remark
+from kfac_cli.report.remarks import Message, Remark, Skipped
 from kfac_cli.report.result import Result
 from kfac_cli.runtime.context import Runtime
 from kfac_cli.runtime.workers import Workers
 from kfac_cli.samples.factors import require_grad_scale
 from kfac_cli.samples.fisher import Errors, fisher_errors
 from kfac_cli.samples.statistics import LayerSamples
-from kfac_cli.sources.opening import Source, Sources, is_address
-from kfac_cli.text import count
+from kfac_cli.sources.opening import Source, Sources
+from kfac_cli.text import count, some
 
 COLUMNS = (
     Column("name", "name"),
@@ -61,7 +64,8 @@ def _of_arrays(inputs: Source, grads: Source, options: FisherOptions, workers: W
         opened = open_layer(sources, inputs, grads, options, options.groups)
         layer = opened.samples
         rows = [_row(UNNAMED, layer, workers)]
-        remarks = masked_gradient(layer, workers.total) + rows_as_examples(layer) + _caveats(rows)
+        remarks = masked_gradient(layer, workers.total) + rows_as_examples(layer)
+        remarks += _caveats(rows, {UNNAMED: 1})
     parameters = {"groups": options.groups, **opened.parameters}
     return Result("fisher", COLUMNS, parameters, rows, remarks, [FORMULA, *opened.heading])
 
@@ -70,22 +74,46 @@ def _of_recording(source: Source, options: FisherOptions, workers: Workers) -> R
     """Return the result for each chosen module of a recording."""
     rows = []
     with Sources(raw=True) as sources:
-        recording = open_recording(sources, source, options, lambda layer: layer.factor_tasks())
+        recording = open_recording(sources, source, options, _plan)
+        _leave_out_norms(recording)
         measured = recording.each(
             lambda layer: _row(layer.module.name or UNNAMED, layer.samples, workers), workers
         )
         for name, row in measured:
             rows.append(row | {"gradient_error": recording.audits[name].error})
-    address = source if is_address(source) else recording.snapshot.source
+    passes = {name or UNNAMED: layer.samples.passes for name, layer in recording.layers.items()}
+    formula = FORMULA.replace(EMPIRICAL, recording.fisher or EMPIRICAL)
     return Result(
         "fisher",
         COLUMNS,
+        parameters={FISHER_KEY: recording.fisher} if recording.fisher else {},
         rows=rows,
-        remarks=recording.remarks() + _caveats(rows),
-        heading=[FORMULA, f"{address}: {count(len(rows), 'module')}"],
+        remarks=recording.remarks() + _caveats(rows, passes),
+        heading=[formula, recording.heading()],
         closing=_tally(rows) + recording.closing(),
         gate_failed=bool(recording.failed()),
     )
+
+
+def _plan(layer: RecordedLayer) -> None:
+    """Raise if a recorded module cannot be measured. No values are read."""
+    layer.require_example_gradients()
+    layer.samples.factor_tasks()
+
+
+def _leave_out_norms(recording: Recording) -> None:
+    """Drop the norm layers, with a note. Raise if there is nothing else."""
+    norms = [name for name, layer in recording.layers.items() if layer.module.kind in NORMS]
+    if not norms:
+        return
+    reason = "a norm layer has no Kronecker factors to judge."
+    text = f"{some(norms, 3)}: {reason}"
+    if len(norms) == len(recording.layers):
+        raise NothingFoundError(text)
+    for name in norms:
+        del recording.layers[name]
+        recording.omissions.append(Skipped(recording.path, name, reason))
+    recording.omissions.append(Message("note", f"left out {text}"))
 
 
 def _row(name: str, layer: LayerSamples, workers: Workers) -> Row:
@@ -93,7 +121,7 @@ def _row(name: str, layer: LayerSamples, workers: Workers) -> Row:
     errors = fisher_errors(layer, workers.total, workers.track)
     row: Row = {
         "name": name,
-        "examples": layer.examples_or_rows,
+        "examples": layer.examples_or_rows // layer.passes,
         "weights": layer.weights,
         "closest": _closest(errors) if errors else None,
         "gradient_error": None,
@@ -120,9 +148,16 @@ def _tally(rows: Sequence[Row]) -> list[str]:
     return [f"Closest: {', '.join(phrases)}."]
 
 
-def _caveats(rows: Sequence[Row]) -> list[Remark]:
-    """Return warnings for the layers whose errors say little, or that have none."""
-    low_rank = [row["name"] for row in rows if row["closest"] and row["examples"] < row["weights"]]
+def _caveats(rows: Sequence[Row], passes: Mapping[str, int]) -> list[Remark]:
+    """Return warnings for the layers whose errors say little, or that have none.
+
+    `passes` has each layer's backward passes, each of which adds 1 to F's rank for an example.
+    """
+    low_rank = [
+        row["name"]
+        for row in rows
+        if row["closest"] and row["examples"] * passes[row["name"]] < row["weights"]
+    ]
     zero = [row["name"] for row in rows if not row["closest"]]
     remarks = warning_for(
         low_rank,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from kfac_cli.commands.reference import caveats
-from kfac_cli.errors import KfacError, LimitError, SourceError, WorkerError
+from kfac_cli.errors import InvalidParameterError, KfacError, LimitError, SourceError, WorkerError
 from kfac_cli.model.recording import Module
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.report.remarks import Message, Remark, Skipped
@@ -23,20 +23,51 @@ class RecordedLayer(NamedTuple):
     """A module that can be worked on."""
 
     module: Module
-    samples: LayerSamples
+    samples: LayerSamples  # with an example for each of the module's examples and passes
+
+    def require_example_gradients(self) -> None:
+        """Raise if the samples do not give each example's own gradients."""
+        if self.module.has_joint_positions:
+            raise InvalidParameterError(
+                "its exact Fisher took all of an example's positions in one pass for each class, "
+                "and reduce, EK-FAC and fisher need them apart. Record the sampled Fisher."
+            )
 
 
 @dataclass
 class Recording:
     """The chosen modules of an open recording. Every mapping is by the module's name."""
 
-    snapshot: Snapshot
+    snapshots: list[Snapshot]  # several where recordings are joined
+    label: str  # how a report names them
     group: str  # that the address names, or "" for the whole file
     layers: dict[str, RecordedLayer] = field(default_factory=dict)
     omissions: list[Remark] = field(default_factory=list)  # what was left out, and why
     notes: dict[str, str] = field(default_factory=dict)  # the recorder's
     audits: dict[str, Audit] = field(default_factory=dict)
     masked_shares: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def path(self) -> str:
+        """Return the file's path, or the label if there is not just one file."""
+        if len(self.snapshots) > 1:
+            return self.label
+        return self.snapshots[0].address.path or self.label
+
+    @property
+    def fisher(self) -> str:
+        """Return the Fisher's type, or "" unless all the modules are known to have the same."""
+        types = {layer.module.fisher for layer in self.layers.values()}
+        return types.pop() if len(types) == 1 else ""
+
+    def heading(self) -> str:
+        """Return the report's line on what is read."""
+        line = f"{self.label}: {count(len(self.layers), 'module')}"
+        if len(self.snapshots) > 1:
+            line += f", joined from {len(self.snapshots)} recordings"
+        if self.fisher:
+            line += f", with the {self.fisher} Fisher"
+        return line
 
     def each(self, work: Callable[[RecordedLayer], T], workers: Workers) -> Iterator[tuple[str, T]]:
         """Yield each module's name with what `work` returns for it, once it has been audited.
@@ -65,7 +96,7 @@ class Recording:
 
     def refuse(self, name: str, error: KfacError) -> None:
         """Report that the module `name` is left out because of `error`."""
-        path = self.snapshot.address.path
+        path = self.path
         reason = error.text
         if isinstance(error, LimitError):
             reason += f" Leave it out with {option('exclude', name)}."
@@ -103,4 +134,5 @@ class Recording:
             lines.append(f"Failed: {some(failed, 3)} did not give autograd's gradient.")
         elif checked:
             lines.append(f"Rebuilt autograd's gradient of {count(checked, 'module')}.")
+            lines.append("That tests the samples, but not the loss, its scale or the mask.")
         return lines

@@ -194,8 +194,8 @@ def test_a_bad_module_is_named_and_the_others_are_done(kfac, change, words):
 def test_a_recording_of_a_later_version_is_refused(kfac):
     write("r.h5", {"fc": linear()})
     with h5py.File("r.h5", "a") as file:
-        file.attrs["recording_version"] = 2
-    assert kfac("factors r.h5").refused("version 2", "Upgrade")
+        file.attrs["recording_version"] = 3
+    assert kfac("factors r.h5").refused("version 3", "Upgrade")
 
 
 def test_padding_may_hold_anything(kfac):
