@@ -139,10 +139,25 @@ def test_the_example_layout_works(monkeypatch):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("page", ["walkthrough.md", "recording.md"])
 def test_the_recorder_s_examples_work(torch, kfac, page):
-    _, text = blocks(ROOT / "docs" / page, "python")[-1]
-    names = {"kfac_cli": kfac_cli, "model": torch.nn.Linear(3, 2), "loss_fn": torch.nn.MSELoss()}
-    for n, batch in (("", (4, 5)), ("2", (2, 3))):
-        names |= {f"x{n}": torch.randn(*batch, 3), f"y{n}": torch.randn(*batch, 2)}
-        names[f"mask{n}"] = torch.ones(batch)
-    exec(text, names)
-    assert "Rebuilt autograd's gradient" in kfac("factors step.h5").out
+    class Causal(torch.nn.Sequential):
+        def forward(self, input_ids, attention_mask):
+            hidden = self[0](input_ids) * attention_mask[..., None]
+            return types.SimpleNamespace(logits=self[1](hidden.cumsum(1)))
+
+    for _, text in blocks(ROOT / "docs" / page, "python"):
+        names = {
+            "kfac_cli": kfac_cli,
+            "torch": torch,
+            "model": torch.nn.Linear(3, 2),
+            "loss_fn": torch.nn.CrossEntropyLoss(),
+            "my_factors": {"model/A": np.eye(4), "model/G": np.eye(2)},
+            "llm": Causal(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5)),
+            "input_ids": torch.randint(5, (2, 4)),
+            "attention_mask": torch.tensor([[1, 1, 1, 0], [0, 0, 1, 1]]),
+        }
+        for n, size in (("", 4), ("2", 2)):
+            names |= {f"x{n}": torch.randn(size, 3), f"y{n}": torch.randint(2, (size,))}
+        exec(text, names)
+        report = str(kfac_cli.factors(names["recording"]))
+        assert "Rebuilt autograd's gradient" in report
+        assert "masked positions" not in report
