@@ -76,7 +76,14 @@ def _kept(before: Floats, after: Floats, rounding: float) -> tuple[list[int], fl
     agreeing = np.count_nonzero(before[rows]) - 1
     if len(before) * rounding**agreeing > 1 / ODDS:
         return None
-    return rows.tolist(), float(np.median(ratios[rows]))
+    ratio = float(np.median(ratios[rows]))
+    # Where a layer hardly changes the gradient, some lines are within the rounding by chance.
+    # So the others must be far from it.
+    others = np.delete(after, rows, axis=0)
+    distance = np.linalg.norm(others - ratio * np.delete(before, rows, axis=0))
+    if distance <= STANDS_OUT * rounding * np.linalg.norm(others):
+        return None
+    return rows.tolist(), ratio
 
 
 def lines_off(problem: Problem) -> Lines | None:

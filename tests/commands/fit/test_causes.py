@@ -81,6 +81,14 @@ def test_lines_are_named_as_a_transposed_weight_has_them():
     assert row["cause"].startswith("1 of 10 rows")
 
 
+def test_columns_that_a_layer_hardly_changes_are_not_called_the_gradient_s():
+    layer = random_layer(161510, 3, 40, samples=1)
+    other = random_layer(161511, 3, 40, samples=1)._replace(grad=layer.grad)
+    update = as_bfloat16(update_of(other, "exact", 1e-4))
+    row = fit(Layer(*map(as_bfloat16, layer)), update, precision="bfloat16")
+    assert (row["mode"], row["cause"]) == (None, None)
+
+
 def test_only_the_bias_was_preconditioned(kfac):
     case = DATA / "cases/raw_gradient_kept"
     kfac("factors --bias --ekfac -o f.npz", case / "input.npy", case / "grad_output.npy")
