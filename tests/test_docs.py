@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import types
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -148,9 +149,11 @@ def test_the_recorder_s_examples_work(torch, kfac, page):
         names = {
             "kfac_cli": kfac_cli,
             "torch": torch,
-            "model": torch.nn.Linear(3, 2),
+            "model": torch.nn.Sequential(OrderedDict(fc2=torch.nn.Linear(3, 2))),
             "loss_fn": torch.nn.CrossEntropyLoss(),
-            "my_factors": {"model/A": np.eye(4), "model/G": np.eye(2)},
+            "my_factors": {"fc2/A": np.eye(4), "fc2/G": np.eye(2)},
+            "grad": torch.randn(2, 4),
+            "my_update": torch.randn(2, 4),
             "llm": Causal(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5)),
             "input_ids": torch.randint(5, (2, 4)),
             "attention_mask": torch.tensor([[1, 1, 1, 0], [0, 0, 1, 1]]),
