@@ -115,6 +115,51 @@ def test_attention_is_the_earliest_sign_and_needs_no_past():
     assert story({step: run[step] for step in (550, 600)}) == ("blow-up", 550, None)
 
 
+def with_spreads(*spreads, fault=None):
+    """Return a run's last checkpoints up to step 400, with a gain that gives those spreads."""
+    run = dict(list(adam_run(fault, start=300).items())[-len(spreads) :])
+    for saved, spread in zip(run.values(), spreads, strict=True):
+        model = saved["model"]
+        (layer,) = attention_layers(Sources().one(model).weights)
+        gain = np.sqrt(spread / largest_spread(layer))
+        model["input_layernorm.weight"] = np.full(16, gain, np.float32)
+    return run
+
+
+def test_a_leap_to_a_hard_softmax_at_the_last_checkpoint():
+    assert story(with_spreads(2, 3, 40)) == ("blow-up", 400, 350)
+    assert story(with_spreads(2, 3, 14)) == (None, None, 400)
+    assert story(with_spreads(10, 15, 22)) == (None, None, 400)
+
+
+def test_a_first_checkpoint_whose_softmax_is_already_hard_is_not_good():
+    assert story(with_spreads(30, 400, 900)) == ("blow-up", 350, None)
+    assert story(with_spreads(30, 31, 900)) == ("blow-up", 400, 350)
+    raised = with_spreads(30, 400, 900, fault=setting(lr=5e-3))
+    assert story(raised) == ("blow-up", 350, 300)
+
+
+def test_a_blow_up_is_dated_from_the_growth_that_led_to_it():
+    """From step 50 the norms grow as step^1.25: 2.4 times by step 100, and 3.9 by step 150."""
+    run = weights_alone(adam_run())
+    for step, saved in run.items():
+        norm = (step / 50) ** 1.25 * (30 if step == 400 else 1)
+        saved["model"] = {
+            name.replace("_proj", ""): weight * (norm / np.linalg.norm(weight))
+            for name, weight in saved["model"].items()
+        }
+    assert story(run) == ("blow-up", 400, 100)
+    del run[400]
+    assert story(run) == (None, None, 350)
+
+
+def test_a_counter_dates_the_layers_without_one_that_stopped_with_it():
+    run = adam_run(attribute(frozen={"fc1.weight", "fc2.weight"}))
+    for saved in run.values():
+        del saved["optimizer"]["state"][2]["step"]
+    assert story(run) == ("frozen", 250, 200)
+
+
 def test_large_logits_that_came_with_the_model_are_a_warning():
     run = adam_run(at_step(0, scale(30, NAMES[:2])), start=0, stop=150)
     result = kfac_cli.history(*run.values())

@@ -9,6 +9,7 @@ from kfac_cli.commands.history.growth import Growth, Rise
 from kfac_cli.commands.history.rule import HistoryRule, Mark, RunCase, Sign
 from kfac_cli.commands.history.setbacks import came_back
 from kfac_cli.commands.history.slow_growth import (
+    before_build_up,
     built_up_growth,
     common_surges,
     saturated_attention,
@@ -40,8 +41,8 @@ class BlowUp(HistoryRule):
 
     It also fires where most weights at once grow more than usual, or grow fivefold and faster than
     the step over several intervals. Where the names show attention's query and key weights, it
-    fires when they spread the logits by more than 50, which saturates the softmax. That needs no
-    past, and is the earliest sign in a transformer.
+    fires when they spread the logits by more than 50, which saturates the softmax, or leap past 17
+    at the last checkpoint. The first needs no past, and is the earliest sign in a transformer.
 
     Why it matters: The steps have outgrown the curvature that was estimated. The loss follows, and
     clamping the factors of a later checkpoint does not rescue the run.
@@ -65,7 +66,7 @@ class BlowUp(HistoryRule):
             # They are one fault. The first to show names it, and any of them may date it.
             first = min(errors, key=lambda sign: (sign.at, sign.order or 0))
             marks = [mark for sign in errors for mark in (Mark(sign.track, sign.at), *sign.marks)]
-            after = min(sign.after for sign in errors)
+            after = before_build_up(subject, min(sign.after for sign in errors))
             yield replace(first, after=after, marks=list(dict.fromkeys(marks)))
         begun = min((sign.at for sign in errors), default=math.inf)
         yield from (sign for sign in signs if sign.severity == "warning" and sign.at < begun)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from kfac_cli.commands.history.rule import HistoryRule, RunCase, Sign
 from kfac_cli.commands.history.stillness import (
@@ -16,6 +17,13 @@ from kfac_cli.commands.history.tracks import Interval, Point, Track
 
 # A factor under this norm has sunk to where float32 cannot show a change.
 VANISHED = 1e-30
+
+
+class Stop(NamedTuple):
+    """The sign for a layer that stands still, and the first interval in which it does."""
+
+    sign: Sign
+    interval: Interval
 
 
 class Frozen(HistoryRule):
@@ -40,6 +48,19 @@ class Frozen(HistoryRule):
     severity = "error"
 
     def hits(self, subject: RunCase) -> Iterator[Sign]:
+        stops = list(self._stops(subject))
+        # Layers that stop in one interval stop for one reason, so one's counter dates them all.
+        vouched = {x.interval.old.at for x in stops if _counter_vouches(subject, x.interval)}
+        for sign, interval in stops:
+            old = interval.old
+            is_vouched = old.counter is None and old.at in vouched
+            if is_vouched or _counter_vouches(subject, interval):
+                yield replace(sign, after=old.at)
+            else:
+                yield sign
+
+    def _stops(self, subject: RunCase) -> Iterator[Stop]:
+        """Yield each layer whose factors, or else whose weight, stopped changing."""
         points = [new for intervals in subject.intervals.values() for _, new in intervals]
         moving = {point.at for point in points if point.change is not None and not _is_still(point)}
         trained = {point.at for point in points if point.weight_change}
@@ -51,25 +72,25 @@ class Frozen(HistoryRule):
             live = [x for x in _once_moving(intervals) if x.new.at in watched]
             if still := stretches(live, lambda interval: _is_still(interval.new)):
                 sign = _sign(track, still[-1], others_move=still[-1][0].new.at in moving)
-                yield unless_passing(_dated(subject, sign, still[-1][0]), still[-1], live)
+                yield Stop(unless_passing(sign, still[-1], live), still[-1][0])
         for track, stretch, intervals in idle_weights(subject):
             if is_frozen(stretch[0]):
                 evidence = f"its weight is that of step {stretch[0].old.step} to the bit"
                 advice = "Check requires_grad, and that the layer still runs."
                 sign = standing_sign(track, stretch, f"{evidence}, while others moved", advice)
-                yield unless_passing(_dated(subject, sign, stretch[0]), stretch, intervals)
+                yield Stop(unless_passing(sign, stretch, intervals), stretch[0])
 
 
-def _dated(case: RunCase, sign: Sign, interval: Interval) -> Sign:
-    """Return `sign`, with the older checkpoint as sound if the layer's own counter vouches for it.
+def _counter_vouches(case: RunCase, interval: Interval) -> bool:
+    """Return whether the layer's own counter shows that it was trained up to the older checkpoint.
 
     It does if it stops there, and is as high there as any other layer's.
     """
     old, new = interval
+    if not old.counter or new.counter != old.counter:
+        return False
     # SOAP does not count its first step, and may share a checkpoint with an Adam that does.
-    if old.counter and new.counter == old.counter >= case.highest_counters[old.at] - 1:
-        return replace(sign, after=old.at)
-    return sign
+    return old.counter >= case.highest_counters[old.at] - 1
 
 
 def _is_still(point: Point) -> bool:
