@@ -26,6 +26,8 @@ BLOCK = 2**20
 LARGEST_EXAMPLE = 2**21
 # Pixels in one call: few enough that it runs from the cache.
 RUN = 1792
+# Pixels of at most this many bytes go twice as many to a call, in the same room.
+SMALL_PIXEL = 256
 # A run that is spread over less than this many times its pixels is multiplied where it lies.
 MOST_SPREAD = 1.5
 # Under this many multiplications OpenBLAS takes a product without first packing it, a fifth faster.
@@ -142,8 +144,9 @@ def _region_sums(pixels: Array, places: Array, offsets: list[int]) -> Floats:
     channels = pixels.shape[1]
     most_rows = _product_rows(channels, pixels.dtype)
     products = np.zeros((len(offsets), channels, channels))
-    for start in range(0, len(places), RUN):
-        run = places[start : start + RUN]
+    step = 2 * RUN if channels * pixels.itemsize <= SMALL_PIXEL else RUN
+    for start in range(0, len(places), step):
+        run = places[start : start + step]
         low = run[0]
         span = run[-1] + 1 - low
         if span >= MOST_SPREAD * len(run):
