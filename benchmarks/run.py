@@ -27,8 +27,10 @@ KFAC = str(Path(sys.executable).with_name("kfac"))
 PEERS = str(Path(__file__).resolve().with_name("peers.py"))
 # Between the 46th and the 47th smallest eigenvalue, so that 1% lie under it.
 ONE_PERCENT = f"{(inputs.WIDTH - 45.5) ** -1.5:.8g}"
-# A command that has taken so many seconds gets no further run.
+# A command that has taken so many seconds gets no further turn.
 PATIENCE = 12
+# Fresh memory explains little of a run this long, so it is not repeated.
+LONG = 60
 # A job that takes under so many seconds is easily disturbed, and gets more turns.
 SHORT = 1
 SHORT_TURNS = 3
@@ -196,9 +198,11 @@ def best_seconds(commands: list[list[str]], turns: int) -> list[float]:
     times: list[list[float]] = [[] for _ in commands]
     for _ in range(turns):
         for command, taken in zip(commands, times, strict=True):
-            for _ in range(2):
-                if sum(taken) < PATIENCE:
-                    taken.append(seconds(command))
+            if sum(taken) >= PATIENCE:
+                continue
+            taken.append(seconds(command))
+            if taken[-1] < LONG:
+                taken.append(seconds(command))
     return [min(taken) for taken in times]
 
 
