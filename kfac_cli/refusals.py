@@ -25,8 +25,10 @@ def describe_bad_values(bad: NonFiniteCount) -> str:
     """Return a phrase such as "3 non-finite values (1 NaN, 2 Inf), the first at index [0, 4]"."""
     kinds = {"NaN": bad.nans, "Inf": bad.total - bad.nans}
     by_kind = ", ".join(f"{number} {kind}" for kind, number in kinds.items() if number)
-    index = list(bad.first or ())
-    return f"{count(bad.total, 'non-finite value')} ({by_kind}), the first at index {index}"
+    phrase = f"{count(bad.total, 'non-finite value')} ({by_kind})"
+    if not bad.first:  # a scalar has no index
+        return phrase
+    return f"{phrase}, the first at index {list(bad.first)}"
 
 
 def describe_asymmetry(label: str, asymmetry: float) -> str:

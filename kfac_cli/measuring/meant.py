@@ -10,6 +10,6 @@ def unmeant_values(array: LazyArray, role: Role) -> BadValues:
     bad = bad_values(array)
     if not bad.total or bad.nans:
         return bad
-    if role is Role.CONSTANT or (role is Role.UNKNOWN and is_mask(array)):
+    if role in (Role.CONSTANT, Role.SETTING) or (role is Role.UNKNOWN and is_mask(array)):
         return BadValues()
     return bad

@@ -23,7 +23,8 @@ class Role(Enum):
 
     WEIGHT = auto()
     STATE = auto()  # an optimiser's
-    CONSTANT = auto()  # a mask or a setting, where Inf is meant
+    SETTING = auto()  # an optimiser's, such as its learning rate. Inf stands for no limit
+    CONSTANT = auto()  # a mask or a trainer's bookkeeping, where Inf is meant
     UNKNOWN = auto()
 
 

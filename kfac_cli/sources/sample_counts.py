@@ -40,28 +40,52 @@ class SampleCounts:
         The count that is nearest to it by name holds. Of several, such as sequences and tokens,
         the largest does, since that is what bounds its rank.
         """
+        owner = self._nearest_owner(factor)
+        return None if owner is None else max(self._counts(owner, factor))
+
+    def arrays_in_use(self) -> set[Entry]:
+        """Return the arrays from which `of` takes the count of some plain factor."""
+        if not self._arrays:
+            return set()
+        in_use: set[Entry] = set()
+        for layer in self._snapshot.layers:
+            if layer.library or layer.is_weight:
+                continue
+            for whole in layer.covariances:
+                factor = whole.member(0) if whole.array.ndim > 2 else whole
+                owner = self._nearest_owner(factor)
+                if owner is not None:
+                    in_use.update(self._arrays.get(owner, ()))
+        return in_use
+
+    def _nearest_owner(self, factor: Entry) -> str | None:
+        """Return the nearest name under which a count of `factor` is kept, if there is one."""
         for owner in _owners(factor.whole.name):
-            counts = [_as_count(read, factor) for read in self._readers(owner)]
-            known = [count for count in counts if count is not None]
-            if known:
-                return max(known)
+            if self._counts(owner, factor):
+                return owner
         return None
+
+    def _counts(self, owner: str, factor: Entry) -> list[int]:
+        """Return the values that are saved as counts of `owner`, and can be those of `factor`."""
+        counts = [_as_count(read, factor) for read in self._readers(owner)]
+        return [count for count in counts if count is not None]
 
     def _readers(self, owner: str) -> list[Callable[[], Any]]:
         """Return a reader for each value that is saved as a count of `owner`."""
-        readers = list(self._arrays[owner])
+        readers: list[Callable[[], Any]] = [x.array.read for x in self._arrays.get(owner, ())]
         for key, value in self._attributes_of(owner).items():
             if re.fullmatch(WORD, key, re.I):
                 readers.append(partial(np.asarray, value))
         return readers + self._metadata[owner]
 
     @cached_property
-    def _arrays(self) -> Readers:
-        readers: Readers = defaultdict(list)
+    def _arrays(self) -> dict[str, list[Entry]]:
+        """The arrays that are named as counts, by the name of what each is the count of."""
+        arrays: dict[str, list[Entry]] = {}
         for entry in self._snapshot.others:
             if entry.array.ndim <= 1 and (owner := _counted(entry.name)) is not None:
-                readers[owner].append(entry.array.read)
-        return readers
+                arrays.setdefault(owner, []).append(entry)
+        return arrays
 
     @cached_property
     def _metadata(self) -> Readers:

@@ -8,13 +8,14 @@ from kfac_cli.commands.check.subjects import ArrayCase, MissingCase
 from kfac_cli.measuring.jobs import run_each
 from kfac_cli.measuring.meant import unmeant_values
 from kfac_cli.model.arrays import is_square
-from kfac_cli.model.layer import Entry
+from kfac_cli.model.layer import Entry, Role
 from kfac_cli.model.snapshot import Problem, Snapshot
 from kfac_cli.numerics.finite import BadValues
 from kfac_cli.options.config import Config
 from kfac_cli.report.remarks import Message, Remark
 from kfac_cli.runtime.workers import Job, Workers
 from kfac_cli.sources.opening import passed_over
+from kfac_cli.sources.sample_counts import SampleCounts
 from kfac_cli.sources.selection import Selection
 from kfac_cli.text import natural
 
@@ -49,7 +50,8 @@ def array_cases(
                 jobs[entry] = Job(run, entry.array.label)
         # Beside an optimiser, the last line counts them: a model's weights need no excuse.
         if not snapshot.parameters:
-            names = [entry.name for entry in snapshot.others if entry in jobs]
+            counts = SampleCounts(snapshot).arrays_in_use()
+            names = [x.name for x in snapshot.others if x in jobs and x not in counts]
             why = "not factors, so only searched for NaN and Inf"
             remarks += passed_over(snapshot.source, names, why)
     searched, errors = run_each(jobs, workers, "Reading", reading=True)
@@ -62,6 +64,7 @@ def array_cases(
             settings=config.settings([entry.name], entry.model_name),
             dtype=entry.array.dtype,
             bad=bad_values[entry],
+            is_setting=entry.role is Role.SETTING,
             quiet=entry in auxiliary and entry.key not in read,
             owner=entry.model_name,
         )

@@ -65,6 +65,7 @@ class ArrayCase(Case):
 
     dtype: str
     bad: BadValues
+    is_setting: bool = False  # an optimiser's, such as its learning rate
     quiet: bool = False  # it gets a row only if it fails
     owner: str | None = None  # its `model_name`, since it is in no layer
 

@@ -19,7 +19,7 @@ from kfac_cli.commands.history.stats import (
 from kfac_cli.errors import NothingFoundError, SourceError
 from kfac_cli.measuring.meant import unmeant_values
 from kfac_cli.model.arrays import triangle_width
-from kfac_cli.model.layer import Axis, Entry, Layer
+from kfac_cli.model.layer import Axis, Entry, Layer, Role
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.views import Member, Triangle
 from kfac_cli.numerics.fingerprint import Fingerprint, fingerprint
@@ -238,7 +238,9 @@ class _Reader:
 
     def _bad_arrays(self) -> list[BadArray]:
         return [
-            BadArray(entry.name, self.titles[entry], found.dtype, found.bad)
+            BadArray(
+                entry.name, self.titles[entry], found.dtype, found.bad, entry.role is Role.SETTING
+            )
             for entry, found in self.fingerprints.items()
             if found.bad.total
         ]

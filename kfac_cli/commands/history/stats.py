@@ -56,6 +56,7 @@ class BadArray(NamedTuple):
     title: str | None  # of the layer that it belongs to
     dtype: str
     values: BadValues
+    is_setting: bool = False  # an optimiser's, such as its learning rate
 
 
 class CheckpointStats(NamedTuple):

@@ -75,13 +75,16 @@ def list_content(value: Any, path: str, number: Callable[[Any], Any]) -> Content
 
     Under a factor's name, any numbers are an array. Elsewhere, outside a trainer's settings and
     scores, so are lists of rows of floats, which is what `tolist` gives, and any rows with NaN.
+    So is an optimiser's setting with NaN in it, such as `betas`, which a gate must not miss.
     """
     array = written_out(value, least_axes=1, number=number)
     if array is None:
         return None
     named_as_factor = bool(FACTOR_NAME.search(path))
     has_nan = bool(np.isnan(array).any())
-    if SETTINGS.search(path):
+    if has_nan and "param_groups" in path:
+        is_array = True
+    elif SETTINGS.search(path):
         is_array = False
     elif array.ndim == 1:
         is_array = named_as_factor

@@ -2,9 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 
 from kfac_cli.model.tree import Node
+from kfac_cli.sources.layouts.optimisers import by_parameter
+from kfac_cli.sources.layouts.optimisers.keys import KNOWN
 
 # `state.fc1.weight.exp_avg`, as `get_optimizer_state_dict` flattens.
 SECTION = r"(?:(?P<prefix>.+?)\.)??(?P<section>state|param_groups)\."
@@ -20,7 +22,7 @@ DOTTED = re.compile(
 LISTED = re.compile(r'\[("[^"\\]*"|\d{1,9})(, ("[^"\\]*"|\d{1,9}))*\]')
 
 
-def nest(file: Node, count_layouts: Callable[[Node], int]) -> None:
+def nest(file: Node, layouts_in: Callable[[Node], Sized]) -> None:
     """Split the flattened keys under `file` in place, if that shows more layouts or optimisers.
 
     Arrays keep the names that they were saved under. Only where it shows a library's layout, and
@@ -30,7 +32,7 @@ def nest(file: Node, count_layouts: Callable[[Node], int]) -> None:
         return
     nested = file.blank()
     _copy_nested(file, nested, renamed=False, by_route=True)
-    if count_layouts(nested) > count_layouts(file):
+    if len(layouts_in(nested)) > len(layouts_in(file)):
         file.adopt(nested)
     elif _count_optimisers(nested) > _count_optimisers(file):
         nested = file.blank()
@@ -39,7 +41,20 @@ def nest(file: Node, count_layouts: Callable[[Node], int]) -> None:
 
 
 def _count_optimisers(file: Node) -> int:
-    return sum(bool(node["param_groups"].children) for node in file.holding("state"))
+    """Return how many optimisers `file` holds, were its keys split as they are.
+
+    Among plain arrays, a state with a key that is not known does not count. It may hold factors,
+    which would then go unjudged.
+    """
+    optimisers = list(by_parameter.find(file))
+    if file.origin.objects:
+        return len(optimisers)
+    return sum(map(_has_only_known_keys, optimisers))
+
+
+def _has_only_known_keys(optimiser: Node) -> bool:
+    keys = {node.key for state in optimiser["state"] for node in state}
+    return keys <= {*KNOWN, "step"}
 
 
 def _keys_under(node: Node) -> list[str]:

@@ -35,6 +35,9 @@ IN_OBJECTS: list[Layout] = [
     kfac_jax,
     optax_shampoo,
 ]
+# Those that are sought in an optimiser's state which was saved as named arrays, as in safetensors.
+# The others need settings or class names that such a file has lost.
+IN_NAMED_ARRAYS: list[Layout] = [soap, emerging_optimizers, splus]
 # Those that are sought among the files of a folder.
 IN_FOLDERS: list[Layout] = [kronfluence, bergson]
 

@@ -138,7 +138,10 @@ def _groups(optimiser: Node) -> list[_Group]:
             groups.append(_Group(node, _members(node["params"])))
         elif not node.parent["lr"]:
             # A flattened dict files a group's settings under its parameters' names.
-            groups.append(_Group(node, saved.path_to(node).split("/")))
+            keys = saved.path_to(node).split("/")
+            # A number that no state goes by is the group's own, whose list of names was dropped.
+            if not node.key.isdecimal() or optimiser["state"][node.key]:
+                groups.append(_Group(node, keys))
     return groups or [_Group(Node(), [state.key for state in optimiser["state"]])]
 
 

@@ -30,8 +30,10 @@ NO_LAYER = re.compile(r"(inv(erse)?|eig[a-z]*|sqrt|root|chol[a-z]*|diag(onal)?|l
 PAIRINGS = ("A", "G"), ("a", "g"), ("A", "g"), ("a", "G")
 # What PyTorch's optimisers keep for each entry of a weight. Being positive, it can look symmetric.
 MOMENTS = re.compile(
-    r"(^|/)state/[^/]+/((max_)?exp_avg(_sq)?|exp_inf|square_avg|momentum_buffer|sum)$"
+    r"(^|/)state/[^/]+/sum$|[/.]((max_)?exp_avg(_sq)?|exp_inf|square_avg|momentum_buffer)$"
 )
+# SOAP's eigenvectors, where no key `state` stands above them to show its layout.
+SOAP_BASIS = re.compile(r"(?P<parameter>.*[/.])Q(?P<axis>[/.]\d+)", re.S)
 
 
 class LayerKey(NamedTuple):
@@ -247,12 +249,15 @@ def _single_matrices(snapshot: Snapshot, entries: list[Entry]) -> list[Layer]:
     has_other_shapes = any(
         entry.array.ndim > 0 and not is_square(entry.array.shape) for entry in snapshot.others
     )
+    names = {entry.name for entry in snapshot.others}
     layers = []
     for entry in entries:
         if entry in hessians and not entry.model_name:
             layers.append(_single(entry))
             continue
         if not is_square(entry.array.shape) or _is_never_a_factor(entry):
+            continue
+        if _is_soap_basis(entry.name, names):
             continue
         is_weight = entry.role is Role.WEIGHT
         # A 1x1 matrix is symmetric whatever it is, so only its name and its company can tell.
@@ -261,6 +266,12 @@ def _single_matrices(snapshot: Snapshot, entries: list[Entry]) -> list[Layer]:
             continue
         layers.append(replace(_single(entry), presumed=True, is_weight=is_weight))
     return layers
+
+
+def _is_soap_basis(name: str, names: set[str]) -> bool:
+    """Return whether `name` is like `fc.Q.0`, and `names` have its factor `fc.GG.0`."""
+    match = SOAP_BASIS.fullmatch(name)
+    return match is not None and f"{match['parameter']}GG{match['axis']}" in names
 
 
 def _is_never_a_factor(entry: Entry) -> bool:

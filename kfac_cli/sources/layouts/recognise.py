@@ -19,7 +19,9 @@ from kfac_cli.sources.layouts import flattened, plain
 from kfac_cli.sources.layouts.global_step import global_step
 from kfac_cli.sources.layouts.hessians import symmetric_weight_notes
 from kfac_cli.sources.layouts.leftovers import leftovers
+from kfac_cli.sources.layouts.nan_settings import nan_settings
 from kfac_cli.sources.layouts.narrowing import names_only_stored_form, narrowed
+from kfac_cli.sources.layouts.optimisers import by_parameter
 from kfac_cli.sources.layouts.optimisers.attaching import with_parameters
 from kfac_cli.sources.layouts.optimisers.finding import Optimisers, find_optimisers
 from kfac_cli.sources.layouts.reader import Layout, LayoutReader, Taken
@@ -133,9 +135,8 @@ def _readers(store: Store, options: ReadOptions) -> Iterator[tuple[Layout, Layou
         for root in layout.find(tree):
             yield layout, reader_at(root, scope=root.top, home=root)
 
-    checkpoints = [node for node in tree.walk() if node.file and node.file.objects]
-    for file in checkpoints:
-        flattened.nest(file, lambda nested: len(_layouts_in(nested)))
+    for file in filter(_may_be_checkpoint, list(tree.walk())):
+        flattened.nest(file, _layouts_in)
         matches = _layouts_in(file)
         for layout, root in matches:
             # Two optimisers in one checkpoint are told apart by their paths.
@@ -150,12 +151,21 @@ def _readers(store: Store, options: ReadOptions) -> Iterator[tuple[Layout, Layou
                 yield layout, reader_at(root, scope=root, home=root)
 
 
+def _may_be_checkpoint(node: Node) -> bool:
+    """Return whether a file starts at `node`, or a folder that is one save of a program's."""
+    return node.file is not None and (node.file.objects or node.file.kind != "folder")
+
+
 def _layouts_in(file: Node) -> list[tuple[Layout, Node]]:
     """Return each layout that is found in `file` itself, with the node where it starts."""
-    from kfac_cli.sources.layouts.known import IN_OBJECTS
+    has_objects = file.origin.objects
+    if not has_objects and not any(by_parameter.find(file)):
+        return []
+
+    from kfac_cli.sources.layouts.known import IN_NAMED_ARRAYS, IN_OBJECTS
 
     matches: list[tuple[Layout, Node]] = []
-    for layout in IN_OBJECTS:
+    for layout in IN_OBJECTS if has_objects else IN_NAMED_ARRAYS:
         matches += [(layout, root) for root in layout.find(file) if root.top is file]
     return matches
 
@@ -178,12 +188,13 @@ def _whole_snapshot(store: Store, dumps: list[_Dump], optimisers: Optimisers) ->
     left = leftovers(store, readers, [*entries, *problems], optimisers.model_names())
     problems += left.problems
     roots = [(dump.library.name, dump.reader.root) for dump in dumps]
+    spoilt = nan_settings(store, [reader.root for reader in readers], optimisers.parameters)
     return Snapshot(
         store.address,
         libraries=tuple(dict.fromkeys(dump.library for dump in dumps)),
         layers=tuple(sorted(layers, key=lambda layer: natural(layer.name))),
         others=tuple(left.others),
-        auxiliary=tuple(left.auxiliary),
+        auxiliary=(*left.auxiliary, *spoilt),
         texts=tuple(left.texts),
         problems=tuple(sorted(problems, key=lambda problem: natural(problem.name))),
         attributes={node.path: node.attributes for node in store.tree.walk() if node.attributes},

@@ -12,9 +12,10 @@ STATE = re.compile(r"(^|[/.])(state|opt_state|optim\w*)[/.]", re.I)
 MODEL = re.compile(r"(^|[/.])(\w*model\w*|module|params|state_dict|ema\w*|net\w*)[/.]", re.I)
 # `mask_token` and `masked_spec_embed` are trained: they stand in for what is masked.
 MASK = re.compile(r"mask(?![^/.]*(token|emb))[^/.]*$|masked_bias$", re.I)
+IN_PARAM_GROUPS = re.compile(r"(^|[/.])param_groups[/.]", re.I)
 # Running extremes start at infinity, and a limit of infinity is no limit.
 SETTING = re.compile(
-    r"(^|[/.])(callbacks|param_groups|\w*schedulers?|hyper_parameters|hparams)[/.]"
+    r"(^|[/.])(callbacks|\w*schedulers?|hyper_parameters|hparams)[/.]"
     r"|(^|[/._])(best\w*|kth_value|min_vals?|max_vals?)$",
     re.I,
 )
@@ -26,6 +27,8 @@ MOST_SIBLINGS = 1000
 def role_of(node: Node, array: LazyArray) -> Role:
     """Return the role of the `array` at `node`, from its path and its shape. No value is read."""
     path = node.path
+    if IN_PARAM_GROUPS.search(path) and not WEIGHT.search(path) and array.ndim < 2:
+        return Role.SETTING
     if SETTING.search(path) and not WEIGHT.search(path) and array.ndim < 2:
         return Role.CONSTANT
     # MATLAB has no scalars but 1 x 1 matrices.

@@ -15,16 +15,18 @@ from kfac_cli.rules.rule import Hit
 
 SPREAD = "Several arrays hold such values, as when a run diverges or a loss scale overflows."
 ALONE = "No other array that was read holds one, so the file does not show the cause."
+SETTING = "It is one of the optimiser's settings, so it may spoil the next step."
+RESET_SETTING = "Check the schedule or the code that sets it, and set it anew before you resume."
 WRITER = "Check the code that writes this array, and whether an earlier save has it too."
 
 
 class NonFinite(CheckRule[Scanned]):
     """An array holds NaN, or an Inf that is not meant.
 
-    Every selected array is searched. Inf is meant in an attention mask and in a trainer's
-    bookkeeping, such as a best loss so far. NaN is never meant. A cause is named only where the
-    file shows one: a run that diverges spoils several arrays, and an expert that saw no token in
-    calibration spoils only its own scale.
+    Every selected array is searched, and so are an optimiser's settings. Inf is meant in an
+    attention mask and in a trainer's bookkeeping, such as a best loss so far. NaN is never meant.
+    A cause is named only where the file shows one: a run that diverges spoils several arrays, and
+    an expert that saw no token in calibration spoils only its own scale.
 
     Why it matters: One such value spreads to the whole update, and makes `eigh` or Cholesky fail
     with a message that names no layer.
@@ -47,6 +49,8 @@ class NonFinite(CheckRule[Scanned]):
         if not bad.total:
             return None
         evidence = describe_bad_values(bad)
+        if isinstance(case, ArrayCase) and case.is_setting:
+            return Hit(evidence, SETTING, RESET_SETTING, gravity=3)
         if case.company is Company.IDLE_EXPERT:
             cause = (
                 "The other experts' scales are finite, and so is all else. This one probably saw "

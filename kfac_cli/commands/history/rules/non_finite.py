@@ -80,6 +80,10 @@ def _module(title: str) -> str:
 
 
 def _cause(arrays: Sequence[BadArray]) -> str:
+    if all(array.is_setting for array in arrays):
+        return (
+            "Only the optimiser's settings hold it. Check the schedule or the code that sets them."
+        )
     if all(array.dtype == "float16" and not array.values.nans for array in arrays):
         return "A sum probably passed 65,504, the largest float16. Accumulate in float32."
     return "The values diverged, or a loss scale overflowed."
