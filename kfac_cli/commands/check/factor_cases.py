@@ -141,6 +141,7 @@ def _as_array(case: Case) -> Case:
         settings=case.settings,
         dtype=case.profile.dtype,
         bad=case.profile.bad,
+        owner=case.model_name,
     )
 
 

@@ -48,7 +48,6 @@ NOUNS: dict[type[Case], str] = {
     FactorCase: "factor",
     DerivedCase: "derived array",
     LayerCase: "layer",
-    CorrectedCase: "layer",
     ArrayCase: "other array",
     WeightCase: "other array",
 }
@@ -186,6 +185,14 @@ def _in_parameters(cases: Sequence[Case]) -> set[RowKey]:
     return {entry.key for entry in entries if entry}
 
 
+def _count_layers(cases: Sequence[Case]) -> int:
+    """Return how many layers had both factors judged, sound or not, or else their EK-FAC arrays."""
+    corrected = {x.layer.corrected for x in cases if isinstance(x, CorrectedCase) and x.layer}
+    sides = Counter(x.layer for x in cases if isinstance(x, FactorCase))
+    pairs = [layer for layer, judged in sides.items() if layer and layer.is_layer and judged == 2]
+    return len(corrected) + sum(layer.corrected not in corrected for layer in pairs)
+
+
 def _scope(cases: Sequence[Case]) -> str:
     """Return what was judged, as in `3 parameters, 6 factors, 2 other arrays`."""
     counted = _in_parameters(cases)
@@ -194,6 +201,7 @@ def _scope(cases: Sequence[Case]) -> str:
         for case in cases
         if not (isinstance(case, ArrayCase) and case.key in counted)
     )
+    counts["layer"] = _count_layers(cases)
     owners = {(x.source, x.layer.owner) for x in cases if isinstance(x, ParameterCase)}
     stateless = sum(len(case.stateless) for case in cases if isinstance(case, StatelessCase))
     parts = []

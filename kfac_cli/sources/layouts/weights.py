@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
 from kfac_cli.model.layer import Entry, Layer, Role
 from kfac_cli.model.snapshot import Snapshot
@@ -43,7 +44,42 @@ def with_weights(snapshot: Snapshot, weight_paths: Mapping[str, str]) -> Snapsho
         layers.append(replace(layer, weight=weight))
         # An optimiser also knows parameters whose names and places do not show them to be any.
         parameters.append(weight)
-    return replace(snapshot, layers=tuple(layers), weights=_by_name(parameters))
+    return _with_modules(replace(snapshot, layers=tuple(layers), weights=_by_name(parameters)))
+
+
+def _with_modules(snapshot: Snapshot) -> Snapshot:
+    """Return `snapshot` with each K-FAC layer's `model_name` on its weight and on its bias."""
+    modules: dict[str, str] = {}
+    for layer in snapshot.layers:
+        if layer.is_layer and layer.weight and layer.model_name:
+            bias_name = re.sub(r"(weight|kernel)$", "bias", layer.weight.name)
+            modules[layer.weight.name] = layer.model_name
+            modules[bias_name] = layer.model_name
+    if not modules:
+        return snapshot
+
+    # Entries go by identity, so each is replaced once, and that copy is used everywhere.
+    @cache
+    def named(entry: Entry) -> Entry:
+        if entry.model_name or entry.name not in modules:
+            return entry
+        return replace(entry, model_name=modules[entry.name])
+
+    layers = []
+    for layer in snapshot.layers:
+        if layer.is_weight:
+            layers.append(replace(layer.mapped(named), model_name=modules.get(layer.name)))
+        elif layer.weight:
+            layers.append(replace(layer, weight=named(layer.weight)))
+        else:
+            layers.append(layer)
+    return replace(
+        snapshot,
+        layers=tuple(layers),
+        others=tuple(map(named, snapshot.others)),
+        auxiliary=tuple(map(named, snapshot.auxiliary)),
+        weights={name: named(entry) for name, entry in snapshot.weights.items()},
+    )
 
 
 def _by_name(parameters: Iterable[Entry]) -> dict[str, Entry]:
