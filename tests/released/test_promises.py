@@ -78,3 +78,8 @@ def test_a_released_file_opens_whole(kfac, path):
                 "factors",
                 4096,
             )
+
+
+def test_new_columns_follow_those_that_a_script_picks_by_place(kfac):
+    table = kfac("history --layers --format csv", ROOT / "sample_data" / "run").out
+    assert table.startswith("source,step,status,rules,layer,name,trace,weight_norm,change,")

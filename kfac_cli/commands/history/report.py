@@ -19,21 +19,23 @@ from kfac_cli.rules.rule import Need
 from kfac_cli.sources.selection import Selection
 from kfac_cli.text import count
 
-COLUMNS = (
+VERDICT_COLUMNS = (
     Column("source", "checkpoint"),
     Column("step", "step"),
     Column("status", "status"),
     Column("rules", "rules"),
-    Column("loss", "loss"),
-    Column("files"),
 )
+# These end a row with or without layers, as scripts pick the columns of a CSV by their place.
+CHECKPOINT_COLUMNS = Column("loss", "loss"), Column("files")
+COLUMNS = *VERDICT_COLUMNS, *CHECKPOINT_COLUMNS
 LAYER_COLUMNS = (
-    *COLUMNS,
+    *VERDICT_COLUMNS,
     Column("layer", "layer"),
     Column("name", "name"),
     Column("trace", "trace"),
     Column("weight_norm", "weight norm"),
     Column("change", "change"),
+    *CHECKPOINT_COLUMNS,
 )
 # Up to this many checkpoints give one interval to hold another against, at most.
 FEW = 3
