@@ -150,6 +150,9 @@ def first_beyond_second(case: ParameterCase) -> ArrayHit | None:
     allowed = math.sqrt(limit * total)
     rms = first.frobenius / math.sqrt(moments.first.array.size)
     may_be_scaled = not is_known and rms <= SCALED_RMS and first.peak <= SCALED_PEAK
+    # HeavyBall's keys name ADOPT. It does not clip, so a unit that wakes gives g / epsilon.
+    if "_adopt_" in moments.first.name and first.peak <= HUGE:
+        may_be_scaled = True
     if first.frobenius > allowed and not may_be_scaled:
         evidence = f"its norm is {first.frobenius:.3g}, and the second moment allows {allowed:.3g}"
         return ArrayHit(evidence, EITHER_DAMAGED, array=moments.first)

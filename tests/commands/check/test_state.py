@@ -218,6 +218,18 @@ def test_an_unknown_optimiser_gets_no_error_for_looking_unlike_a_covariance():
     assert all(words in str(result) for words in ("is unknown", "(L, R)", "declare its layout"))
 
 
+@pytest.mark.parametrize(("size", "passes"), [(1e5, True), (1e12, False)])
+def test_adopt_s_first_moment_may_be_a_gradient_over_epsilon(size, passes):
+    def states(weight):
+        return {
+            "update_by_adopt_exp_avg_0": size * np.sign(weight),
+            "update_by_adopt_exp_avg_sq_0": np.full_like(weight, 1e-6),
+        }
+
+    checkpoint = with_states(states, {"betas": (0.9, 0.99), "own": 1})
+    assert kfac_cli.check(checkpoint).passed is passes
+
+
 def test_a_state_with_no_layout_is_still_compared_and_can_be_measured_by_name(kfac):
     checkpoint = with_states(lambda weight: {"L": np.diag([1.0, 4.0])}, {})
     Path("c.pkl").write_bytes(pickle.dumps(checkpoint))
