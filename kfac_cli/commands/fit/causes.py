@@ -18,13 +18,8 @@ SLIPS = {
     Slip.BASES_TRANSPOSED: "The eigenvectors of A and of G were used transposed",
     Slip.LEFT_IN_EIGENBASIS: "The result was left in the eigenbasis, and not rotated back",
 }
-DOUBTS = {
-    Doubt.CHANCE: "Too few entries stand above the rounding to tell a fit from chance.",
-    Doubt.ROUNDING: (
-        "The layer amplifies the rounding of its inputs to the size of the update, so no fit can "
-        "be told: use a wider type, or more damping."
-    ),
-}
+BY_CHANCE = "Too few entries stand above the rounding to tell a fit from chance."
+BY_ROUNDING = "Rounding may hide the answer"
 LEFT_OUT = {Mode.ONLY_A: "G", Mode.ONLY_G: "A"}
 
 
@@ -44,7 +39,22 @@ def cause(identified: Identified, is_flipped: bool) -> str | None:
         return f"{SLIPS[slipped.slip]}; but for that, the update is {fitted}."
     if identified.lines:
         return _of_lines(identified.lines, is_flipped)
-    return DOUBTS[outcome.doubt] if outcome.doubt else None
+    if outcome.doubt is Doubt.CHANCE:
+        return BY_CHANCE
+    if outcome.doubt is Doubt.ROUNDING:
+        return of_rounding(identified)
+    return None
+
+
+def of_rounding(identified: Identified) -> str:
+    """Return a sentence on the dampings under which rounding keeps a right update from fitting."""
+    if not identified.hiding:
+        return f"{BY_ROUNDING}, since the layer amplifies it: use a wider type."
+    limits = [f"{damping:.1g} in mode {mode}" for mode, damping in identified.hiding.items()]
+    return (
+        f"{BY_ROUNDING} if your damping is under about {', '.join(limits)}: then try a wider type, "
+        "or more damping."
+    )
 
 
 def _of_lines(lines: Lines, is_flipped: bool) -> str:

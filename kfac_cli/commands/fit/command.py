@@ -72,7 +72,7 @@ def fit_update(
             pair = Pair(before, after, gradient.dtype, applied.dtype)
             identified = identify(pair, operands, options.precision)
     arrays = [gradient, applied, *operands.arrays]
-    return report.result(identified, arrays, acts, options.transpose, remarks + notes)
+    return report.result(identified, arrays, acts, options, remarks + notes)
 
 
 def _operands(snapshots: list[Snapshot]) -> tuple[Operands, list[Remark]]:

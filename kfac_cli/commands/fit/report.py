@@ -1,12 +1,13 @@
 """The row of `fit-update`, and the sentences around it."""
 
 from kfac_cli.commands.fit import causes
+from kfac_cli.commands.fit.options import FitOptions
 from kfac_cli.commands.fit.values import Values, in_words, values_of
 from kfac_cli.model.arrays import LazyArray
 from kfac_cli.numerics.fitting.forms import Mode
 from kfac_cli.numerics.fitting.identify import Identified
-from kfac_cli.numerics.fitting.search import Outcome
-from kfac_cli.numerics.precision import RTOL
+from kfac_cli.numerics.fitting.search import Doubt, Outcome
+from kfac_cli.numerics.precision import HALF
 from kfac_cli.numerics.spectra.preconditioning import Acts
 from kfac_cli.report.content import Column, Row
 from kfac_cli.report.remarks import Remark
@@ -26,21 +27,22 @@ COLUMNS = (
     Column("tolerance"),
     Column("cause"),
 )
-# If an update went through bfloat16 before it was saved, it is off by up to a few such steps.
-HALF_PRECISION_RESIDUAL = RTOL["bfloat16"]
+# A pass is taken to be exact, so the verdict says if rounding may hide a fault above this share.
+NOTABLE_TOLERANCE = 0.01
 
 
 def result(
     identified: Identified | None,
     arrays: list[LazyArray],
     acts: Acts | None,
-    transpose: bool,
+    options: FitOptions,
     remarks: list[Remark],
 ) -> Result:
     """Return the report on what was `identified`, which is None for an update that is zero.
 
     `arrays` are the inputs. `acts` is where a lone matrix acts, if one stood for the layer.
     """
+    transpose = options.transpose
     row: Row = {column.key: None for column in COLUMNS}
     passed = False
     if identified is None:
@@ -52,7 +54,7 @@ def result(
         is_flipped = acts is Acts.FIRST if acts else transpose
         row["cause"] = causes.cause(identified, is_flipped)
         if outcome.told is None or row["cause"]:
-            verdict = _no_fit(identified, has_cause=bool(row["cause"]))
+            verdict = _no_fit(identified, may_be_coarser=options.precision not in HALF)
         else:
             values = values_of(outcome, identified.curvature)
             if acts and is_flipped != transpose:
@@ -82,21 +84,36 @@ def _fitted(outcome: Outcome, values: Values) -> str:
     verdict = f"Passed: the update is {in_words(values)}."
     assert outcome.told is not None
     if values.exponent is None:
-        verdict += " The layer changes it too little to tell the exponent from the damping."
+        verdict += " The data do not tell the exponent from the damping."
     elif None in outcome.told.amounts:
         verdict += " A damping is too small or too large beside the eigenvalues to be told."
+    if rivals := outcome.told.rival_modes:
+        verdict += f" Within the rounding, mode {' or '.join(rivals)} fits too."
+    if outcome.tolerance > NOTABLE_TOLERANCE:
+        verdict += (
+            f" Rounding may move this update by {outcome.tolerance:.2g} of its size, so a smaller "
+            "fault may not show."
+        )
     return verdict
 
 
-def _no_fit(identified: Identified, has_cause: bool) -> str:
-    """Return the verdict on an update that no mode fits, with what to try if nothing is known."""
-    if has_cause:
-        return "Failed: no mode fits."
+def _no_fit(identified: Identified, may_be_coarser: bool) -> str:
+    """Return the verdict on an update that no mode fits, with what to try if no slip is known.
+
+    `may_be_coarser` says that the work may have had more rounding than was allowed for.
+    """
     outcome = identified.outcome
-    verdict = f"Failed: no mode fits. The nearest is off by {outcome.residual:.2g}."
-    if outcome.residual < HALF_PRECISION_RESIDUAL:
-        verdict += f" If the work was in a coarser type than the files, give {option('precision')}."
-    return (
-        f"{verdict} Check that these are the factors that were applied, and that the update has "
-        "no momentum or weight decay in it."
+    if outcome.told is not None or identified.slipped or identified.lines:
+        return "Failed: no mode fits."
+    sentences = [f"Failed: no mode fits. The nearest is off by {outcome.residual:.2g}."]
+    if identified.hiding and outcome.doubt is not Doubt.ROUNDING:
+        sentences.append(causes.of_rounding(identified))
+    sentences.append(
+        "Check that these are the factors that were applied, and that the update has no momentum "
+        "or weight decay in it."
     )
+    if may_be_coarser:
+        sentences.append(
+            f"If any step was in a coarser type than the files, give {option('precision')}."
+        )
+    return " ".join(sentences)

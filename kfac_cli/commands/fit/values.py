@@ -23,8 +23,8 @@ def values_of(outcome: Outcome, curvature: Curvature) -> Values:
     """Return the values of an `outcome` that fits."""
     assert outcome.told is not None
     form = outcome.fit.form
-    exponent, scale, amounts = outcome.told
-    values = Values(form.mode, exponent, scale)
+    amounts = outcome.told.amounts
+    values = Values(form.mode, outcome.told.exponent, outcome.told.scale)
     if form.mode is Mode.NONE:
         return values
     if form.mode is Mode.SEPARATE:
@@ -60,4 +60,6 @@ def in_words(values: Values) -> str:
         Mode.ONLY_G: "by G alone",
     }
     phrase = names.get(values.mode, f"in mode {values.mode}")
+    if len(known) > 2:
+        known = [", ".join(known[:-1]), known[-1]]
     return f"{phrase}, with {' and '.join(known)}" if known else phrase

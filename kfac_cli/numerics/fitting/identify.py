@@ -7,6 +7,7 @@ import numpy as np
 from kfac_cli.model.arrays import Floats, LazyArray
 from kfac_cli.numerics.finite import load_finite
 from kfac_cli.numerics.fitting.forms import Mode
+from kfac_cli.numerics.fitting.hiding import hiding_dampings
 from kfac_cli.numerics.fitting.lines import Lines, lines_off, untouched_lines
 from kfac_cli.numerics.fitting.noise import relative_error, rounding_of
 from kfac_cli.numerics.fitting.problem import Curvature, Factor, Problem, Rounding, pose
@@ -45,6 +46,8 @@ class Identified(NamedTuple):
     curvature: Curvature
     slipped: Slipped | None = None
     lines: Lines | None = None
+    # If nothing explains it: by mode, the damping under which rounding alone might.
+    hiding: dict[Mode, float] | None = None
 
 
 @np.errstate(all="ignore")
@@ -76,7 +79,10 @@ def identify(pair: Pair, operands: Operands, precision: str | None = None) -> Id
     for problem in problems:
         if lines := lines_off(problem):
             return nearest._replace(lines=lines)
-    return nearest
+    hiding: dict[Mode, float] = {}
+    for problem in problems:
+        hiding |= hiding_dampings(problem, nearest.outcome.residual)
+    return nearest._replace(hiding=hiding)
 
 
 def _simplest(tried: list[Identified]) -> Identified | None:

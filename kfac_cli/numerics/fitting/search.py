@@ -39,10 +39,10 @@ LARGEST_TOLERANCE = 0.5
 
 
 class Doubt(Enum):
-    """Why a fit that is within the rounding proves nothing."""
+    """Why an update that no fit is reported for may yet be right."""
 
     CHANCE = auto()  # an unrelated update might fit as well
-    ROUNDING = auto()  # the layer amplifies the rounding to the size of the update
+    ROUNDING = auto()  # the layer amplifies the rounding to the size of the update, or of the miss
 
 
 class Told(NamedTuple):
@@ -51,6 +51,7 @@ class Told(NamedTuple):
     exponent: float | None
     scale: float | None
     amounts: tuple[float | None, ...]
+    rival_modes: tuple[Mode, ...] = ()  # the less simple ones that fit too, with other dampings
 
 
 class Outcome(NamedTuple):
@@ -118,10 +119,16 @@ def search(problem: Problem) -> Outcome:
             residual = _residual(problem, fit)
             doubt = _doubt(sample, candidate._replace(fit=fit), residual, whole.limit * tolerance)
             if doubt is None:
-                return Outcome(fit, residual, tolerance, _told(part, fit, candidate.free_exponent))
+                told = _told(part, fit, candidate.free_exponent)
+                if all(told.amounts):
+                    told = told._replace(rival_modes=_rival_modes(part, fit, candidates))
+                return Outcome(fit, residual, tolerance, told)
     fits = [rescaled(sample, candidate.fit, np.asarray) for candidate in candidates]
     nearest = min(fits, key=lambda fit: _residual(sample, fit))
-    return Outcome(nearest, _residual(problem, nearest), tolerance, doubt=doubt)
+    residual = _residual(problem, nearest)
+    if doubt is None and residual <= tolerance:
+        doubt = Doubt.ROUNDING
+    return Outcome(nearest, residual, tolerance, doubt=doubt)
 
 
 def _candidates(sample: Problem) -> Iterator[_Candidate]:
@@ -214,3 +221,24 @@ def _told(part: _Yardstick, fit: Fit, free_exponent: bool) -> Told:
             if change > abs(fit.exponent) * math.log(ratio) / 2:
                 is_scale_told = False
     return Told(fit.exponent, scale if is_scale_told else None, tuple(told))
+
+
+def _rival_modes(part: _Yardstick, fit: Fit, candidates: list[_Candidate]) -> tuple[Mode, ...]:
+    """Return the other modes that are accepted at the exponent of `fit`.
+
+    `separate` holds `factor` and `pi`, so it counts only if one of its dampings may be far off.
+    """
+    if fit.form.mode not in (Mode.FACTOR, Mode.PI, Mode.EXACT):
+        return ()
+    nearest_exponent = min(USUAL_EXPONENTS, key=lambda exponent: abs(exponent - fit.exponent))
+    modes = []
+    for candidate in candidates:
+        mode = candidate.fit.form.mode
+        is_other = mode in (Mode.PI, Mode.EXACT, Mode.SEPARATE) and mode is not fit.form.mode
+        is_nearest = candidate.fit.exponent == nearest_exponent
+        if not (is_other and is_nearest):
+            continue
+        rival = part.refitted(candidate.fit._replace(exponent=fit.exponent), free_exponent=False)
+        if rival and (mode is not Mode.SEPARATE or None in _told(part, rival, False).amounts):
+            modes.append(mode)
+    return tuple(dict.fromkeys(modes))

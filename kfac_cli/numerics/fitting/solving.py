@@ -111,7 +111,10 @@ def refine(
             amounts[place] = float(units[place] * np.expm1(value - 1))
         exponent = start.exponent
         if free_exponent:
-            exponent = min(max(float(point[-1]), -LARGEST_EXPONENT), LARGEST_EXPONENT)
+            # A logarithm too: where a damping swamps the layer only the exponent over the damping
+            # shows, and the solver can follow that valley only if it is straight.
+            exponent = float(start.exponent * np.exp(point[-1] - 1))
+            exponent = min(max(exponent, -LARGEST_EXPONENT), LARGEST_EXPONENT)
         return Fit(start.form, exponent, tuple(amounts))
 
     def misses(point: Floats) -> Floats:
@@ -130,7 +133,7 @@ def refine(
         by_amounts, by_exponent = log_slopes(problem, fit)
         changes = [by_amounts[place] * (fit.amounts[place] + units[place]) for place in free]
         if free_exponent:
-            changes.append(by_exponent)
+            changes.append(by_exponent * fit.exponent)
         columns = []
         for change in changes:
             column = weigh(change * prediction)
@@ -140,7 +143,7 @@ def refine(
     # It starts from 1 for no damping, since its steps are in proportion to where it stands.
     first = [1 + math.log1p(start.amounts[place] / units[place]) for place in free]
     if free_exponent:
-        first.append(start.exponent)
+        first.append(1.0)
     if not 0 < len(first) <= target.size:
         return rescaled(problem, start, weigh)
     # With its full output, the solver gives no warning when it runs out of evaluations.

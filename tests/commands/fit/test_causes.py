@@ -1,5 +1,7 @@
 """What `fit-update` says of an update that no mode made."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -141,3 +143,31 @@ def test_zeros_and_nan():
         fit(OBLONG._replace(grad=zero), OBLONG.grad)
     with pytest.raises(k.InvalidParameterError, match="non-finite"):
         fit(OBLONG, zero + np.nan)
+
+
+def hiding_damping(result, mode):
+    return float(re.search(rf"Rounding may hide .*?([-+.e\d]+) in mode {mode}", str(result))[1])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "mode", "damping"),
+    [((39, 33, 35, 8, 24), "factor", 5e-4), ((62, 24, 11, 8, 8), "exact", 1.3e-4)],
+)
+def test_a_right_update_that_rounding_hides_is_told_so(sizes, mode, damping):
+    layer = random_layer(*sizes)
+    update = update_of(layer, mode, damping, exponent=-0.25)
+    arrays = map(as_bfloat16, (layer.grad, update, layer.a, layer.g))
+    result = k.fit_update(*arrays, precision="bfloat16")
+    assert result.rows[0]["mode"] is None
+    assert hiding_damping(result, mode) > damping
+    assert "coarser" not in str(result)
+
+
+def test_rounding_is_no_excuse_at_a_damping_that_covers_it():
+    singular = Layer(*map(np.float32, random_layer(3, samples=4)))
+    decayed = singular._replace(grad=singular.grad + np.float32(0.1 * noise(7, 10)))
+    result = k.fit_update(singular.grad, right(decayed), singular.a, singular.g)
+    assert hiding_damping(result, "factor") < 0.05 / 10
+    assert "weight decay" in str(result)
+    full_rank = k.fit_update(OBLONG.grad, right(decayed), OBLONG.a, OBLONG.g)
+    assert "Rounding may hide" not in str(full_rank)

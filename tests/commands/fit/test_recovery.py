@@ -209,3 +209,25 @@ def test_what_one_matrix_refuses(kfac):
     assert kfac("precondition grad.npy h.npy --curvature ekfac").refused("is one matrix")
     assert kfac("precondition short.npy h.npy").refused("bias column")
     assert kfac("precondition grad.npy singular.npy").refused("works")
+
+
+@pytest.mark.parametrize(("mode", "damping"), [("exact", 17300.0), ("factor", 38300.0)])
+def test_float64_tells_an_unusual_exponent_under_a_swamping_damping(mode, damping):
+    layer = random_layer(23, 8, 20, samples=8, span=62)
+    row = fit(layer, update_of(layer, mode, damping, exponent=-0.7))
+    assert found(row) == near((mode, -0.7, 1, damping), rel=1e-2)
+
+
+def test_a_simpler_mode_does_not_hide_that_another_fits():
+    layer = random_layer(60, 32, 33, samples=60, span=2)
+    update = update_of(layer, "separate", 0.014, exponent=-0.25)
+    exact = k.fit_update(layer.grad, update, layer.a, layer.g)
+    assert exact.rows[0]["mode"] == "separate"
+    assert "fits too" not in str(exact)
+    assert "smaller fault" not in str(exact)
+    rounded = k.fit_update(
+        *map(as_bfloat16, (layer.grad, update, *layer[1:])), precision="bfloat16"
+    )
+    assert rounded.rows[0]["mode"] == "factor"
+    assert "separate fits too" in str(rounded)
+    assert "a smaller fault may not show" in str(rounded)
