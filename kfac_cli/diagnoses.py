@@ -127,7 +127,7 @@ def factors(source: Source, grads: Source | None = None, **keywords: Any) -> Res
 
 @takes(FisherOptions)
 def fisher(source: Source, grads: Source | None = None, **keywords: Any) -> Result:
-    """Give the distance of K-FAC and its kin from each layer's empirical Fisher.
+    """Give the distance of K-FAC and its kin from each layer's Fisher, of the type recorded.
 
     `source` and `grads` are as for `factors`.
     """

@@ -95,11 +95,12 @@ def factors(
 def fisher(
     input: Recorded, grads: OptionalGrads = None, *, options: FisherOptions, view: Viewing
 ) -> int:
-    """How far K-FAC and its kin are from a layer's empirical Fisher.
+    """How far K-FAC and its kin are from a layer's Fisher.
 
     \b
     Formula: |approximation - F| / |F|, with F = mean_n vec(D[n]) vec(D[n])^T
-             and D[n] example n's gradient. F is never formed.
+             and D[n] example n's gradient. F is never formed. It is the
+             Fisher that was recorded: empirical, exact or sampled.
     Shapes:  a recording, or two arrays as for factors.
     Example: kfac fisher step.h5 --select 'blocks.0.*'
     """

@@ -1,4 +1,4 @@
-"""How far each approximation K is from the empirical Fisher F = mean_n vec(D[n]) vec(D[n])^T.
+"""How far each approximation K is from the Fisher F = mean_n vec(D[n]) vec(D[n])^T.
 
 F is never formed: |K - F|^2 = |F|^2 - 2 <F, K> + |K|^2, with |F|^2 = mean_nm <D[n], D[m]>^2. In a
 basis where K is diagonal, <F, K> needs only F's own diagonal there, mean_n (QG^T D[n] QA)^2.

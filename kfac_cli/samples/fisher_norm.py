@@ -1,4 +1,4 @@
-"""The empirical Fisher's norm, |F|^2 = mean_nm <D[n], D[m]>^2, in bounded memory.
+"""The Fisher's norm, |F|^2 = mean_nm <D[n], D[m]>^2, in bounded memory.
 
 Every example must meet every other. So the examples are cut into blocks, a few blocks are held,
 and all the later ones are read past them. That is repeated until every block has been held.

@@ -1,4 +1,4 @@
-"""`fisher`: how good an approximation K-FAC and its kin are of a layer's empirical Fisher."""
+"""`fisher`: how good an approximation K-FAC and its kin are of a layer's Fisher."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from kfac_cli.commands.reference.modules import open_recording
 from kfac_cli.commands.reference.options import FisherOptions
 from kfac_cli.commands.reference.recording import RecordedLayer, Recording
 from kfac_cli.errors import NothingFoundError
-from kfac_cli.model.recording import EMPIRICAL, FISHER_KEY, NORMS
+from kfac_cli.model.recording import FISHER_KEY, NORMS
 from kfac_cli.report.content import Column, Row
 from kfac_cli.report.remarks import Message, Remark, Skipped
 from kfac_cli.report.result import Result
@@ -30,7 +30,6 @@ COLUMNS = (
     Column("closest", "closest"),
     Column("gradient_error"),
 )
-FORMULA = "error = |approximation - F| / |F|, for the empirical Fisher F, in Frobenius norm"
 SCALE_CANCELS = "the gradients' scale changes F and each approximation alike, and so no error"
 # Errors this close are equal. Each is the root of a difference, so it has half of float64's digits.
 TIE = 1e-7
@@ -67,7 +66,7 @@ def _of_arrays(inputs: Source, grads: Source, options: FisherOptions, workers: W
         remarks = masked_gradient(layer, workers.total) + rows_as_examples(layer)
         remarks += _caveats(rows, {UNNAMED: 1})
     parameters = {"groups": options.groups, **opened.parameters}
-    return Result("fisher", COLUMNS, parameters, rows, remarks, [FORMULA, *opened.heading])
+    return Result("fisher", COLUMNS, parameters, rows, remarks, [_formula(), *opened.heading])
 
 
 def _of_recording(source: Source, options: FisherOptions, workers: Workers) -> Result:
@@ -82,17 +81,22 @@ def _of_recording(source: Source, options: FisherOptions, workers: Workers) -> R
         for name, row in measured:
             rows.append(row | {"gradient_error": recording.audits[name].error})
     passes = {name or UNNAMED: layer.samples.passes for name, layer in recording.layers.items()}
-    formula = FORMULA.replace(EMPIRICAL, recording.fisher or EMPIRICAL)
     return Result(
         "fisher",
         COLUMNS,
         parameters={FISHER_KEY: recording.fisher} if recording.fisher else {},
         rows=rows,
         remarks=recording.remarks() + _caveats(rows, passes),
-        heading=[formula, recording.heading()],
+        heading=[_formula(recording.fisher), recording.heading()],
         closing=_tally(rows) + recording.closing(),
         gate_failed=bool(recording.failed()),
     )
+
+
+def _formula(fisher_type: str = "") -> str:
+    """Return the heading's line on the error. The type is "" where it was not recorded."""
+    name = f"the {fisher_type} Fisher F" if fisher_type else "these gradients' Fisher F"
+    return f"error = |approximation - F| / |F|, for {name}, in Frobenius norm"
 
 
 def _plan(layer: RecordedLayer) -> None:
