@@ -147,15 +147,19 @@ def layout_by_shape(
     if sequence_first and len(leading) > 1:
         return Layout(leading[1], axis=1), []
 
-    is_shared = leading[0] == 1 or (kind == "Embedding" and _counts_positions(inputs, batch))
+    is_shared = leading[0] == 1
+    if kind == "Embedding" and (_counts_positions(inputs, batch) or _are_distances(inputs)):
+        is_shared = True
     if is_mixed and examples not in leading:
-        is_shared = True  # as T5's table of relative positions is, with its ids [T, T]
+        is_shared = True
     if examples > 1 and is_shared:
         raise Unrecordable("its output is shared by all examples, so their gradients come summed.")
 
     notes = []
     if is_mixed:
         notes.append("one example's gradient reaches the samples of another.")
+        if any(mask is not None for mask in batch.masks.values()):
+            notes.append("the mask must be [N, T], even where the input is [T, N, ...].")
     second_axis_fits = len(leading) > 1 and leading[1] == examples
     if leading[0] == examples:
         if examples > 1 and second_axis_fits and batch.sequence_first_examples:
@@ -192,6 +196,16 @@ def _counts_positions(ids: Array, batch: Pass) -> bool:
     if batch.sequence_first_examples:
         sequence_shapes.append(batch.input_shape[:1])
     return ids.ndim == 1 and ids.shape in sequence_shapes and bool((np.diff(ids) == 1).all())
+
+
+def _are_distances(ids: Array) -> bool:
+    """Return whether `ids` [T, T] depend on i - j alone, as T5's relative positions do.
+
+    Constant ids do too, and are no distances. Of two tokens by two, one pair may agree by chance.
+    """
+    if ids.ndim != 2 or len(ids) != ids.shape[1] or len(ids) <= 2:
+        return False
+    return bool(ids.min() < ids.max() and (ids[1:, 1:] == ids[:-1, :-1]).all())
 
 
 def _fit_mask(mask: Array, grid: Shape, is_convolution: bool) -> Array | None:

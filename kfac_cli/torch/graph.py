@@ -18,6 +18,9 @@ from kfac_cli.torch.watched import Watched
 
 # The node that reentrant checkpointing leaves in place of the graph that it did not keep.
 REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"
+# The node that DistributedDataParallel puts at the outputs of a static graph's first step, and of
+# every step under find_unused_parameters.
+DDP_SINK = "_DDPSinkBackward"
 
 
 @dataclass(eq=False)
@@ -64,11 +67,7 @@ class Graph:
             if node is None or node in visited:
                 continue
             visited.add(node)
-            if node.name() == REENTRANT_CHECKPOINT:
-                raise InvalidParameterError(
-                    "recording.backward cannot pass through reentrant gradient checkpointing. Turn "
-                    "it off, or give it use_reentrant=False."
-                )
+            _require_passable(node)
             if owner in node.metadata:
                 call, number = node.metadata[owner]
                 self.calls.append(call)
@@ -96,3 +95,18 @@ class Graph:
             is_reached = (unsharded(values).abs() > 0).cpu().numpy().reshape(call.sample_shape)
             reached[call] = np.asarray(is_reached.any(axis=call.feature_axes))
         return reached
+
+
+def _require_passable(node: Any) -> None:
+    """Raise if a gradient cannot be sent through `node` and leave the model as it was."""
+    if node.name() == REENTRANT_CHECKPOINT:
+        raise InvalidParameterError(
+            "recording.backward cannot pass through reentrant gradient checkpointing. Turn "
+            "it off, or give it use_reentrant=False."
+        )
+    if node.name() == DDP_SINK and node.ddp_weakref().static_graph:
+        raise InvalidParameterError(
+            "under static_graph=True, DDP learns from its first backward pass which gradients to "
+            "average, and from recording.backward it would learn none. Call model.module(x) in "
+            "place of model(x), or record after the first step."
+        )

@@ -10,6 +10,8 @@ from kfac_cli.samples.recorded import convolution_of
 from kfac_cli.text import dims
 from kfac_cli.torch.norms import standardised
 
+NO_LOOKUP = "its output is not the rows that its input names, as a plain Embedding's is."
+
 
 class Unrecordable(Exception):
     """A module must be left out. The message says why, and calls the module "it"."""
@@ -43,7 +45,10 @@ def has_own_forward(module: Any) -> bool:
 def describe_call(module: Any, inputs: Any, output: Any) -> tuple[dict[str, Any], Any]:
     """Return the attributes and the input to save for a call. A norm layer's input is xhat."""
     if recorded_class(module):
-        return _describe(module, tuple(inputs.shape), tuple(output.shape)), inputs
+        attributes = _describe(module, tuple(inputs.shape), tuple(output.shape))
+        if attributes["module"] == "Embedding" and has_own_forward(module):
+            _require_lookup(module, inputs, output)
+        return attributes, inputs
     reading = standardised(module, inputs, output)
     if reading is None:
         raise Unrecordable("its output is not scale * xhat + shift, as a plain norm layer's is.")
@@ -113,3 +118,22 @@ def _embedding_attributes(module: Any) -> dict[str, Any]:
         raise Unrecordable("with scale_grad_by_freq, its gradient is no sum over examples.")
     padding_idx = -1 if module.padding_idx is None else module.padding_idx
     return {"num_embeddings": module.num_embeddings, "padding_idx": padding_idx}
+
+
+def _require_lookup(module: Any, ids: Any, output: Any) -> None:
+    """Raise Unrecordable unless an Embedding's output is a multiple of the rows that `ids` name.
+
+    The tables of positions of OPT and BART are called with a mask or tokens, and look up others.
+    """
+    weight = own_parameters(module).get("weight")
+    if weight is None:
+        return
+    if ids.is_floating_point() or ids.min() < 0 or ids.max() >= len(weight):
+        raise Unrecordable(NO_LOOKUP)
+    rows = weight.detach()[ids.long()].float().flatten()
+    values = output.detach().float().flatten()
+    scale = ((rows * values).sum() / rows.square().sum()).nan_to_num()
+    # Half of the digits, as for a norm layer.
+    tolerance = max(torch.finfo(dtype).eps for dtype in (output.dtype, torch.float32)) ** 0.5
+    if (values - scale * rows).norm() > tolerance * values.norm():
+        raise Unrecordable(NO_LOOKUP)

@@ -42,7 +42,10 @@ def find_examples(graph: Graph, loss: SummedLoss, batch: Pass, is_coupled: bool)
             return evidence
         # A count that the input does not show, as of the rows that a mask picked, needs them all.
         is_plausible = candidate.examples in (batch.examples, *batch.input_shape[:2])
-        if is_plausible and votes > most_votes:
+        # Outputs with an axis for the mask's N stand even with no votes, and a note says that they mix.
+        has_masked_axes = batch.masked_examples is not None and len(loss.row_shape) > 1
+        is_imposed = has_masked_axes and best.outputs is None
+        if is_imposed or (is_plausible and votes > most_votes):
             best = evidence
             most_votes = votes
     return best

@@ -110,3 +110,44 @@ def test_a_tensor_parallel_module_is_named_and_left_out(torch, kfac):
     """)
     assert printed == "0 1\n"
     assert (os.listdir(), list(kfac("factors r.h5 --json").named)) == (["r.h5"], ["2/A", "2/G"])
+
+
+RANK = """
+    import datetime, os, sys, torch, kfac_cli
+
+    rank = int(sys.argv[1])
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    group = {"store": torch.distributed.FileStore("store", 2), "rank": rank, "world_size": 2}
+    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=100), **group)
+    for options in {}, {"find_unused_parameters": True}, {"static_graph": True}:
+        torch.manual_seed(0)
+        plain, inputs = torch.nn.Linear(3, 2), torch.randn(2, 5, 3)
+        (expected,) = torch.autograd.grad(plain(inputs).square().mean(), plain.weight)
+        model = torch.nn.parallel.DistributedDataParallel(plain, **options)
+        x, y = inputs[rank], torch.zeros(5, 2)
+        for step in range(3):
+            try:
+                with kfac_cli.torch.record(model, f"rank{rank}.h5") as recording:
+                    recording.backward(model(x), y, loss="mse", fisher="exact")
+            except kfac_cli.InvalidParameterError:
+                print("refused", *options, step)
+            model.zero_grad()
+            model(x).square().mean().backward()
+            assert torch.allclose(plain.weight.grad, expected, atol=1e-6), (options, step)
+    torch.save(inputs, f"inputs{rank}.pt")
+    torch.distributed.destroy_process_group()
+"""
+
+
+def test_two_ranks_go_on_averaging_their_gradients(torch, kfac):
+    command = [sys.executable, "-c", textwrap.dedent(RANK)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    ranks = [subprocess.Popen([*command, rank], **pipes) for rank in "01"]
+    printed = [rank.communicate(timeout=240) for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [0, 0], printed
+    assert printed[0][0] == "refused static_graph 0\n"
+    samples = torch.load("inputs0.pt").reshape(10, 3)
+    joined = kfac_cli.factors("rank*.h5").arrays
+    assert joined["model/A"][:3, :3] == pytest.approx((samples.T @ samples / 10).numpy(), abs=1e-6)
+    assert joined["model/G"].diagonal() == pytest.approx(2)
