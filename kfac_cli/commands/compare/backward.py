@@ -139,13 +139,15 @@ class Backward:
             return []
         ratios = [self._over_noise(outcome) for outcome in self._g]
         known = [ratio for ratio in ratios if ratio is not None]
-        fits = bool(known) and all(1 / NOISE_LEEWAY <= ratio <= NOISE_LEEWAY for ratio in known)
+        # Where an example's positions average its noise out, a G differs by less than predicted.
+        fits = bool(known) and 1 / NOISE_LEEWAY <= max(known) <= NOISE_LEEWAY
         if SAMPLED not in self._fishers:
             if not fits:
                 return []
             return [
-                "Each G differs by about the noise between two draws of a sampled Fisher. If one "
-                "is sampled, draw it again to see how far it moves."
+                "The G differ by about the noise between two draws of a sampled Fisher, as the "
+                "empirical one of an untrained model also does. If one is sampled, draw it again "
+                "to see how far it moves."
             ]
         line = "A sampled Fisher differs by noise from another draw, and from the exact one."
         if fits:
@@ -160,18 +162,26 @@ class Backward:
     def _over_noise(self, outcome: Outcome) -> float | None:
         """Return a G's error over that of two draws, or None if no count is recorded.
 
-        Two means of g g^T over n Gaussian samples are sqrt(2 (tr(G)^2 + ||G||^2) / n) apart.
+        Two means of g g^T over n Gaussian samples are sqrt(2 (tr(G)^2 + ||G||^2) / n) apart,
+        and the logs of their traces at most 2 / sqrt(n). It takes both, since a G that is far too
+        small has a relative error of only 1.
         """
         counts = self._counts(outcome)
         agreement = outcome.agreement
-        if not (counts and outcome.expected and agreement.expected_rms):
+        if not (counts and outcome.actual and outcome.expected and agreement.expected_rms):
             return None
         g = outcome.expected.array
         if g.ndim != 2:
             return None
         norm = agreement.expected_rms * math.sqrt(g.size)
-        noise = math.hypot(_trace(g) / norm, 1) * math.sqrt(2 / min(counts))
-        return (agreement.relative_error or 0.0) / noise
+        trace = _trace(g)
+        actual_trace = _trace(outcome.actual.array)
+        if min(trace, actual_trace) <= 0:
+            return None
+        noise = math.hypot(trace / norm, 1) * math.sqrt(2 / min(counts))
+        of_entries = (agreement.relative_error or 0.0) / noise
+        of_traces = abs(math.log(actual_trace / trace)) * math.sqrt(min(counts)) / 2
+        return max(of_entries, of_traces)
 
 
 def _has_the_same_inputs(outcome: Outcome) -> bool:

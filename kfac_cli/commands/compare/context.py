@@ -2,7 +2,7 @@
 
 from numbers import Real
 
-from kfac_cli.commands.compare.pair import Context, Counts
+from kfac_cli.commands.compare.pair import BatchSize, Context, Counts
 from kfac_cli.model.arrays import LazyArray
 from kfac_cli.model.layer import Entry, Layer, Side
 from kfac_cli.model.snapshot import Snapshot
@@ -29,7 +29,8 @@ class Contexts:
         counts = None
         if actual_count and expected_count:
             counts = Counts(actual_count, expected_count)
-        return Context(self.side(actual, expected), self._partner(expected), counts)
+        batch = _batch_size(expected, self._expected) or _batch_size(actual, self._actual)
+        return Context(self.side(actual, expected), self._partner(expected), counts, batch)
 
     def side(self, actual: Entry | None, expected: Entry | None) -> Side | None:
         """Return A or G, if either source has its array of a pair as that factor of a layer."""
@@ -58,3 +59,14 @@ class Contexts:
         by_examples = self._sides.get(entry) == "G" and normalize == "examples"
         number = attributes.get("examples" if by_examples else "samples")
         return float(number) if isinstance(number, Real) else None
+
+
+def _batch_size(entry: Entry, snapshot: Snapshot) -> BatchSize | None:
+    """Return the examples and the samples that `factors` noted with an array, if it noted both."""
+    attributes = snapshot.attributes.get(entry.name, dict)()
+    examples = attributes.get("examples")
+    samples = attributes.get("samples")
+    if not (isinstance(examples, Real) and isinstance(samples, Real)):
+        return None
+    batch = BatchSize(float(examples), float(samples))
+    return batch if min(batch) > 0 else None

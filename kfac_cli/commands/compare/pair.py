@@ -29,12 +29,20 @@ class Counts(NamedTuple):
     expected: float
 
 
+class BatchSize(NamedTuple):
+    """The batch that `factors` made a factor from."""
+
+    examples: float
+    samples: float  # the examples times their positions
+
+
 class Context(NamedTuple):
     """What the two sources say of a pair."""
 
     side: str | None = None  # A or G, if it is a layer's factor
     partner: LazyArray | None = None  # the other factor of expected's layer
     counts: Counts | None = None
+    batch: BatchSize | None = None
 
 
 def too_large(array: LazyArray) -> bool:

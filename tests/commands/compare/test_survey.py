@@ -177,3 +177,42 @@ def test_two_draws_of_400_samples(record, samples, words):
     pair = write("a.h5", draw(1), **attributes), write("e.h5", draw(2), **attributes)
     text = summary(kfac_cli.compare(*pair))
     assert words in text if words else "noise" not in text
+
+
+@pytest.mark.parametrize("record", [{}, {"fisher": "sampled"}])
+def test_a_mean_loss_on_top_of_noise_is_not_put_down_to_noise(record):
+    attributes = {"command": "factors", "normalize": "samples", "samples": 64, **record}
+    expected = write("e.h5", draw(2, 64), **attributes)
+    noise_alone = summary(kfac_cli.compare({"fc": {"A": A, "G": draw(1, 64)}}, expected))
+    scaled = summary(kfac_cli.compare({"fc": {"A": A, "G": draw(1, 64) / 64**2}}, expected))
+    words = "of that size" if record else "about the noise"
+    assert words in noise_alone
+    assert words not in scaled
+
+
+@pytest.mark.parametrize(
+    ("divisor", "words"),
+    [
+        (9, "positions in an example: actual is divided"),
+        (1 / 16, "examples: expected is divided"),
+        (144, "samples: actual is divided"),
+        (16**2, "a mean loss over 16"),
+    ],
+)
+def test_a_recorded_count_that_is_a_square_is_no_mean_loss(divisor, words):
+    reference = kfac_cli.factors(noise(16, 9, 5), noise(16, 9, 4, seed=1), normalize="examples")
+    mine = {"A": reference.arrays["A"], "G": reference.arrays["G"] / divisor}
+    assert words in kfac_cli.compare(mine, reference).rows[1]["cause"]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_moving_average_that_starts_from_the_identity(dtype):
+    def row(start, factor):
+        average = 0.95 * start + 0.05 * factor
+        return kfac_cli.compare(dtype(average), dtype(G / 100)).rows[0]
+
+    averaged = row(np.eye(8), G / 100)
+    assert averaged["hint"] == "damped"
+    assert "0.95 I + 0.05 * expected" in averaged["cause"]
+    assert row(np.eye(8), draw(1) / 100)["hint"] != "damped"
+    assert row(2 * np.eye(8), G / 100)["hint"] != "damped"

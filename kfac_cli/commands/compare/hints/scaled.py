@@ -3,9 +3,10 @@
 import math
 
 from kfac_cli.commands.compare.hint import Hint
-from kfac_cli.commands.compare.pair import ArrayPair
+from kfac_cli.commands.compare.pair import ArrayPair, Context
 from kfac_cli.numerics.differences.comparison import is_one
 from kfac_cli.numerics.precision import EPS
+from kfac_cli.spelling import option
 
 # Loss scales are powers of two, and from here up a batch is the less likely of the two.
 LOSS_SCALE = 1024
@@ -22,7 +23,7 @@ class Scaled(Hint):
 
     The scale c in actual = c * expected is fitted by least squares. The hint is given if
     actual / c passes at the comparison's own tolerance. A cause is named only if c or 1 / c is a
-    whole number, more nearly than chance would make it, or if c is -1.
+    whole number, more nearly than chance would make it, or a recorded count, or if c is -1.
 
     Why it matters: The scale of a factor changes the size of the step, and how much a damping
     weighs against the curvature.
@@ -50,16 +51,23 @@ class Scaled(Hint):
         if pair.integers:
             return ""
         blur = MARGIN * max(unscaled.relative_error or 0.0, EPS[pair.precision])
-        return _usual_cause(scale, blur, pair.context.side)
+        return _usual_cause(scale, blur, pair.context)
 
 
-def _usual_cause(scale: float, blur: float, side: str | None) -> str:
+def _usual_cause(scale: float, blur: float, context: Context) -> str:
     """Return what actual = scale * expected usually means, or "". `blur` is a relative error."""
     if scale < 0:
         return "the sign is flipped." if abs(scale + 1) <= blur else ""
     ratio = max(scale, 1 / scale)
     over = "1/" if scale < 1 else ""
     larger, smaller = ("actual", "expected") if scale > 1 else ("expected", "actual")
+
+    side = context.side
+    if divisor := _recorded_divisor(ratio, blur, context):
+        return (
+            f"the scale is {over}{ratio:.4g}, the number of the layer's {divisor}: {smaller} is "
+            f"divided by them, and {larger} is not. See {option('normalize')} of `kfac factors`."
+        )
 
     root = _whole_number(math.sqrt(ratio), blur / 2)
     # A is made of inputs, which no scale of the loss reaches.
@@ -87,6 +95,28 @@ def _usual_cause(scale: float, blur: float, side: str | None) -> str:
             f"over {number} examples, positions, batches or workers"
         )
     return f"the scale is {over}{number}: usually {usual}."
+
+
+def _recorded_divisor(ratio: float, blur: float, context: Context) -> str | None:
+    """Return the name of the recorded count that `ratio` is, if it is one.
+
+    Such a count is often a square, as an image's positions are, and would pass for a mean loss.
+    """
+    if context.batch is None or blur * ratio > NEAR_WHOLE:
+        return None
+    examples, samples = context.batch
+
+    def is_near(number: float) -> bool:
+        return abs(ratio - number) <= blur * ratio
+
+    may_be_mean_loss = context.side != "A" and (is_near(examples**2) or is_near(samples**2))
+    # A scale of 2 has a usual cause of its own.
+    if may_be_mean_loss or is_near(2):
+        return None
+    counts = {"examples": examples}
+    if samples != examples:
+        counts |= {"positions in an example": samples / examples, "samples": samples}
+    return ", or its ".join(name for name, number in counts.items() if is_near(number)) or None
 
 
 def _is_power_of_two(number: int) -> bool:

@@ -29,7 +29,8 @@ class Damped(MatrixHint):
     """One matrix is the other plus a multiple of the identity.
 
     The multiple is the mean difference of the two diagonals. The hint is given if adding it makes
-    the pair pass, and explains at least nine tenths of the difference.
+    the pair pass, and explains at least nine tenths of the difference. It is also given where
+    actual is d I + (1 - d) * expected, as a moving average is that starts from the identity.
 
     Why it matters: A factor that is saved with its damping is damped twice when it is next used,
     and looks better conditioned than it is.
@@ -49,12 +50,36 @@ class Damped(MatrixHint):
             return None
         shift = float((np.diag(pair.actual_values) - np.diag(pair.expected_values)).mean())
         # The norm of shift * I rules most pairs out, with no copy of either.
-        if abs(shift) * math.sqrt(rows) < (1 - UNEXPLAINED) * pair.distance:
-            return None
-        if not pair.fits(pair.expected_values + shift * np.eye(rows)):
-            return None
+        is_large_enough = abs(shift) * math.sqrt(rows) >= (1 - UNEXPLAINED) * pair.distance
+        if not (is_large_enough and pair.fits(pair.expected_values + shift * np.eye(rows))):
+            return _average_from_identity(pair, shift)
         side = "actual" if shift > 0 else "expected"
         return f"{side} has {abs(shift):.3g} I added: usually a damping stored with the factor."
+
+
+def _average_from_identity(pair: ArrayPair, shift: float) -> str | None:
+    """Return the cause if actual = d I + (1 - d) expected, for a d between 0 and 1.
+
+    `shift` is the mean of the diagonal of actual - expected, which is then d (1 - expected's).
+    """
+    width = pair.actual.shape[0]
+    gap = 1 - float(np.diag(pair.expected_values).mean())
+    decay = shift / gap if gap else 0.0
+    if width < LEAST_WIDTH or not 0 < decay < 1:
+        return None
+    start = decay * np.eye(width)
+    share = (1 - decay) * pair.expected_values
+    # Beside a large start any matrix would pass, so the rest must itself be expected's share.
+    allowed = max(pair.negligible * frobenius(share), pair.floor(pair.actual_values))
+    miss = frobenius(pair.actual_values - start - share)
+    if miss > allowed or GAP * allowed > frobenius(share):
+        return None
+    if not pair.fits(start + share):
+        return None
+    return (
+        f"actual is {decay:.3g} I + {1 - decay:.3g} * expected: usually a moving average that "
+        "starts from the identity."
+    )
 
 
 class Power(MatrixHint):
