@@ -1,7 +1,7 @@
 """A recording: for each module of a model, its inputs and the gradients of its outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kfac_cli.errors import SourceError
@@ -51,6 +51,17 @@ KINDS = "Linear", *SPATIAL_AXES, "Embedding", "Conv1D"
 NORMS = "BatchNorm", "GroupNorm", "LayerNorm", "RMSNorm"
 # The types whose arrays are [N, channels, ...]. The others have their features last.
 CHANNELS_FIRST = *SPATIAL_AXES, "BatchNorm", "GroupNorm"
+
+
+def recorded_arrays(names: Iterable[str]) -> set[str]:
+    """Return those of a source's `names` that are a recorded module's samples and gradients."""
+    known = set(names)
+    recorded = set()
+    for name in known:
+        group, slash, array = name.rpartition("/")
+        if array in ARRAYS and all(group + slash + other in known for other in REQUIRED_ARRAYS):
+            recorded.add(name)
+    return recorded
 
 
 class RecordingSource(ABC):

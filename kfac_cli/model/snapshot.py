@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from kfac_cli.errors import SourceError
 from kfac_cli.model.arrays import Shape
 from kfac_cli.model.layer import Entry, Layer, Library
+from kfac_cli.model.recording import recorded_arrays
 from kfac_cli.model.records import Records
 from kfac_cli.model.store import Address, Stray
 from kfac_cli.model.tree import NotNumbers
@@ -108,6 +109,11 @@ class Snapshot:
         """Return `arrays`, and the problems that would be among them if they could be read."""
         unreadable = [problem for problem in self.problems if not problem.auxiliary]
         return [*self.arrays, *unreadable]
+
+    @cached_property
+    def is_recording(self) -> bool:
+        """Return whether it holds recorded modules, and no curvature."""
+        return not self.layers and bool(recorded_arrays(entry.name for entry in self.others))
 
     def relative(self, name: str) -> str:
         """Return `name` as seen from the group that the address names: `A` for `fc1/A` in `fc1`.

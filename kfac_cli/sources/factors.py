@@ -163,10 +163,12 @@ def only_layer(snapshot: Snapshot) -> Layer:
     layers = [x for x in snapshot.layers if len(x.sides) == 2 or (x.is_layer and x.corrected)]
     layers.sort(key=lambda layer: natural(layer.name))
     if len(layers) > 1:
+        how = "Give a mapping with that layer's arrays alone"
+        if snapshot.address.path:
+            how = f"Name it, as in {snapshot.address.path}:{layers[0].name}"
         raise SourceError(
             f"{snapshot.source} holds {len(layers)} layers ({some(x.name for x in layers)}), but "
-            f"one is needed. Name it, as in {snapshot.address.path}:{layers[0].name}, or give A "
-            "and G."
+            f"one is needed. {how}, or give A and G."
         )
     unreadable = _unreadable_factors(snapshot)
     # What cannot be read may be the layer, or the rest of a second one.

@@ -9,6 +9,7 @@ from typing import Any
 
 from kfac_cli.errors import InvalidParameterError, KfacError, NothingFoundError, SourceError
 from kfac_cli.model.held import is_holder
+from kfac_cli.model.recording import RecordingSource
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.store import Address, Bundle, Handles
 from kfac_cli.options.config import Config
@@ -55,6 +56,7 @@ class Sources(ExitStack):
 
     def one(self, source: Source, label: str = "") -> Snapshot:
         """Open a source that must be one file, folder or object. An object goes by `label`."""
+        source = located(source)
         if not is_address(source):
             kind = source.kfac_source().label if is_holder(source) else type(source).__name__
             return self._object(source, label or kind)
@@ -155,7 +157,14 @@ def spread(sources: Iterable[Source]) -> Iterator[Source]:
         if isinstance(source, list | tuple) and source and all(map(is_address, source)):
             yield from source
         else:
-            yield source
+            yield located(source)
+
+
+def located(source: Source) -> Source:
+    """Return the path of a recorder that wrote a file, and any other source as it is."""
+    if isinstance(source, RecordingSource):
+        return source.saved_path() or source
+    return source
 
 
 def is_address(source: Source) -> bool:

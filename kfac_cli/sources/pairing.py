@@ -9,7 +9,7 @@ from kfac_cli.model.snapshot import Problem, Snapshot
 from kfac_cli.report.remarks import Message, Remark
 from kfac_cli.sources.opening import described, passed_over
 from kfac_cli.sources.renames import UNCHANGED, Renames
-from kfac_cli.sources.selection import Selection, names_of
+from kfac_cli.sources.selection import IS_A_RECORDING, Selection, names_of
 from kfac_cli.sources.skipped import left_out
 from kfac_cli.spelling import option
 from kfac_cli.text import natural
@@ -52,6 +52,9 @@ def match_names(
         remarks += passed_over(snapshot.source, texts, "not numbers")
         if not snapshot.subjects:
             raise Selection().nothing_matched([snapshot], "array of numbers")
+    for snapshot, other in ((left, right), (right, left)):
+        if snapshot.is_recording and other.layers:
+            remarks.append(Message("note", f"{snapshot.source} {IS_A_RECORDING}"))
     remarks += _idle_renames(_subjects(left), renames)
     left_subjects = _renamed(_subjects(left), renames)
     right_subjects = _subjects(right)

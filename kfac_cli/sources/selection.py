@@ -13,6 +13,9 @@ from kfac_cli.model.store import Stray
 from kfac_cli.spelling import option
 from kfac_cli.text import some
 
+# What to tell a user who gives a recording where factors are needed.
+IS_A_RECORDING = "is a recording, which holds samples. `kfac factors` makes the factors from them."
+
 Item = Entry | Problem | Text | Stray | Layer
 
 
@@ -64,6 +67,8 @@ class Selection(NamedTuple):
 
 def _what_it_holds(snapshot: Snapshot) -> str:
     """Return sentences on what `snapshot` holds: its arrays, or what a library's layout did."""
+    if snapshot.is_recording:
+        return f"It holds {snapshot.listing()}. It {IS_A_RECORDING}"
     if not snapshot.libraries or not set(snapshot.subjects) <= snapshot.applied:
         return f"It holds {snapshot.listing()}."
     library = snapshot.libraries[0]

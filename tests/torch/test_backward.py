@@ -333,3 +333,80 @@ def test_the_readme_s_test_passes_a_right_kfac_and_fails_a_wrong_one(torch, nn):
     factors["0/G"] *= 1.01
     with pytest.raises(AssertionError, match="0/G"):
         names["test_my_kfac"](model, x, y)
+
+
+@pytest.mark.parametrize("path", [None, "r.h5"])
+def test_a_recording_s_square_samples_are_no_factors(torch, nn, path):
+    # The last layer's exact gradients are [N, C, C], and here its input is square too.
+    recording = recorded(nn.Linear(5, 4), torch.randn(5, 5), torch.arange(5) % 4, path=path)
+    advice = "is a recording, which holds samples"
+    checked = kfac_cli.check(recording)
+    assert not checked.passed
+    assert not checked.findings
+    assert advice in checked.errors[0]
+    assert kfac_cli.check(recording, allow_empty=True).passed
+    assert len(kfac_cli.inspect(recording).rows) == 5
+    for function in kfac_cli.condition, kfac_cli.spectrum, kfac_cli.load:
+        with pytest.raises(kfac_cli.NothingFoundError, match=advice):
+            function(recording)
+    assert kfac_cli.compare(recording, recording).passed
+    assert advice in str(kfac_cli.compare(kfac_cli.factors(recording), recording))
+
+
+@pytest.mark.parametrize("own_backward", [False, True])
+@pytest.mark.parametrize("examples", [3, 4])
+def test_relative_positions_are_no_examples(torch, nn, examples, own_backward):
+    def forward(self, ids):
+        distances = torch.arange(4)[:, None] - torch.arange(4) + 3
+        return self.bias(distances)[..., 0].softmax(-1) @ self.tokens(ids)
+
+    model = custom(nn, forward, tokens=nn.Embedding(9, 2), bias=nn.Embedding(7, 1))
+    ids, y = torch.randint(9, (examples, 4)), torch.randn(examples, 4, 2)
+    with kfac_cli.torch.record(model, grad_scale=1) as recording:
+        if own_backward:
+            model(ids).square().sum().backward()
+        else:
+            recording.backward(model(ids), y, loss="mse", fisher="empirical")
+    assert list(recording.skipped) == ["bias"]
+    assert "shared by all examples" in recording.skipped["bias"]
+
+
+def test_a_mask_that_is_sequence_first_is_suspected(torch, nn):
+    model = custom(nn, lambda self, x: self.fc(x).cumsum(0), fc=nn.Linear(2, 2))
+    x, y = torch.randn(5, 3, 2), torch.randn(5, 3, 2)
+    assert not recorded(model, x, y, "mse", "empirical", mask=torch.ones(3, 5)).notes
+    notes = recorded(model, x, y, "mse", "empirical", mask=torch.ones(5, 3)).notes
+    assert "mask must be [N, T]" in notes["fc"]
+
+
+def test_one_reason_for_all_modules_is_given_once(torch, nn):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    recording = recorded(model, torch.randn(3, 4, 2), torch.randn(3, 4, 2), "mse")
+    with pytest.raises(kfac_cli.SourceError, match="for each of 0, 1") as raised:
+        kfac_cli.fisher(recording)
+    assert str(raised.value).count("Record the sampled Fisher") == 1
+
+
+def test_an_embedding_that_looks_up_other_ids_is_left_out(torch, nn):
+    class Positions(nn.Embedding):
+        def forward(self, mask):
+            return super().forward(mask.cumsum(1))
+
+    class Tokens(nn.Embedding):
+        def forward(self, ids):
+            return super().forward(ids)
+
+    def forward(self, ids):
+        return self.tokens(ids) + self.positions(torch.ones_like(ids))
+
+    model = custom(nn, forward, tokens=Tokens(9, 2), positions=Positions(5, 2))
+    recording = recorded(model, torch.randint(9, (3, 4)), torch.randn(3, 4, 2), "mse", "empirical")
+    assert list(recording.skipped) == ["positions"]
+    assert kfac_cli.factors(recording).passed
+
+
+def test_rows_that_a_mask_picked_are_not_taken_for_mixed_examples(torch, nn):
+    mask = torch.tensor([[1, 0, 0], [1, 1, 1]])
+    model = custom(nn, lambda self, x: self.fc(x)[mask.bool()], fc=nn.Linear(2, 2))
+    x, y = torch.randn(2, 3, 2), torch.randn(4, 2)
+    assert not recorded(model, x, y, "mse", "empirical", mask=mask).notes

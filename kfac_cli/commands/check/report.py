@@ -30,7 +30,7 @@ from kfac_cli.report.remarks import Message, Remark, troubled
 from kfac_cli.report.result import Result
 from kfac_cli.rules.gate import Gate
 from kfac_cli.rules.narrowing import narrowing
-from kfac_cli.sources.selection import Selection
+from kfac_cli.sources.selection import IS_A_RECORDING, Selection
 from kfac_cli.sources.skipped import left_out
 from kfac_cli.spelling import option
 from kfac_cli.text import count, natural, some
@@ -215,11 +215,13 @@ def _scope(cases: Sequence[Case]) -> str:
 
 def _nothing_to_judge(snapshots: Sequence[Snapshot]) -> Message:
     sources = some(snapshot.source for snapshot in snapshots)
-    return Message(
-        "error",
+    text = (
         f"there is no factor to judge in {sources}, and no optimiser's state, so it cannot pass. "
-        f"To search it for NaN and Inf alone, give {option('allow_empty', True)}.",
     )
+    if all(snapshot.is_recording for snapshot in snapshots):
+        text += f"It {IS_A_RECORDING} "
+    text += f"To search it for NaN and Inf alone, give {option('allow_empty', True)}."
+    return Message("error", text)
 
 
 def _closing(cases: Sequence[Case], gate: Gate) -> list[str]:

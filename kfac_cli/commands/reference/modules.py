@@ -22,13 +22,12 @@ from kfac_cli.model.recording import (
     VERSION_KEY,
     VERSIONS,
     Module,
-    RecordingSource,
 )
 from kfac_cli.model.snapshot import Problem, Snapshot, readable
 from kfac_cli.report.remarks import Message, Skipped
 from kfac_cli.samples.recorded import by_pass, fisher_samples, samples_of
 from kfac_cli.sources.formats.address import resolve
-from kfac_cli.sources.opening import Source, Sources, is_address
+from kfac_cli.sources.opening import Source, Sources, is_address, located
 from kfac_cli.spelling import as_keywords, option
 from kfac_cli.text import natural, nearest, some
 
@@ -106,8 +105,7 @@ def _open_files(sources: Sources, source: Source) -> Recording:
     labels = []
     groups = set()
     for item in source if isinstance(source, list | tuple) else [source]:
-        if isinstance(item, RecordingSource):
-            item = item.saved_path() or item
+        item = located(item)
         if is_address(item):
             labels.append(os.fspath(item))
             for match in resolve(os.fspath(item)):

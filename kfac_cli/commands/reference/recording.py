@@ -43,6 +43,7 @@ class Recording:
     group: str  # that the address names, or "" for the whole file
     layers: dict[str, RecordedLayer] = field(default_factory=dict)
     omissions: list[Remark] = field(default_factory=list)  # what was left out, and why
+    refusals: dict[str, str] = field(default_factory=dict)  # why a module could not be done
     notes: dict[str, str] = field(default_factory=dict)  # the recorder's
     audits: dict[str, Audit] = field(default_factory=dict)
     masked_shares: dict[str, float] = field(default_factory=dict)
@@ -90,6 +91,9 @@ class Recording:
             self.masked_shares[name] = masked_share
             yield name, outcome
         if not self.layers:
+            if len(self.refusals) > 1 and len(set(self.refusals.values())) == 1:
+                (reason,) = set(self.refusals.values())
+                raise SourceError(f"{self.path}, for each of {some(self.refusals, 3)}: {reason}")
             messages = [remark for remark in self.omissions if isinstance(remark, Message)]
             errors = [message.text for message in messages if message.kind == "error"]
             raise SourceError(" ".join(errors[:3]))
@@ -100,6 +104,7 @@ class Recording:
         reason = error.text
         if isinstance(error, LimitError):
             reason += f" Leave it out with {option('exclude', name)}."
+        self.refusals[name] = reason
         label = f"{path}:{name}" if name else path
         text = reason if reason.startswith(label) else f"{label}: {reason}"
         self.omissions += [Message("error", text), Skipped(path, name, reason)]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from kfac_cli.errors import InvalidParameterError
 from kfac_cli.model.layer import Layer, Library
+from kfac_cli.model.recording import recorded_arrays
 from kfac_cli.model.snapshot import Snapshot
 from kfac_cli.model.store import Store
 from kfac_cli.model.tree import MEMORY, Node
@@ -83,7 +84,7 @@ def _with_plain_layers(part: Snapshot, lone: bool, optimisers: Optimisers) -> Sn
     """Return `part` with its plain factors in layers.
 
     In an optimiser's state or its model, an array is one only if it is named directly, or is one of
-    a pair `A` and `G`.
+    a pair `A` and `G`. A recording's arrays are samples, even where they happen to be square.
     """
     names = {entry.name for entry in part.others}
     exempt = [
@@ -91,6 +92,8 @@ def _with_plain_layers(part: Snapshot, lone: bool, optimisers: Optimisers) -> Sn
         for entry in part.others
         if entry.array in optimisers.arrays and not part.named and not _is_paired(entry.name, names)
     ]
+    recorded = recorded_arrays(names)
+    exempt += [entry for entry in part.others if entry.name in recorded]
     candidates = set(part.others).difference(exempt)
     others = tuple(entry for entry in part.others if entry in candidates)
     found = plain.with_layers(replace(part, others=others), lone, len(part.subjects) == 1)
