@@ -42,7 +42,7 @@ def find_examples(graph: Graph, loss: SummedLoss, batch: Pass, is_coupled: bool)
             return evidence
         # A count that the input does not show, as of the rows that a mask picked, needs them all.
         is_plausible = candidate.examples in (batch.examples, *batch.input_shape[:2])
-        # Outputs with an axis for the mask's N stand even with no votes, and a note says that they mix.
+        # A mask's N stands even with no votes, and a note then says that the examples mix.
         has_masked_axes = batch.masked_examples is not None and len(loss.row_shape) > 1
         is_imposed = has_masked_axes and best.outputs is None
         if is_imposed or (is_plausible and votes > most_votes):
