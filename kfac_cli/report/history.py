@@ -64,7 +64,8 @@ def _write_group(page: Page, findings: list[Finding]) -> None:
     page.paragraph(f"{first.evidence}.", indent="  ")
     if rest:
         layers = [finding.layer or finding.name for finding in rest]
-        page.paragraph(f"also {some(layers, 4)}", indent="  ")
+        others = some(layers, 4) if all(layers) else f"{len(rest)} more of the kind"
+        page.paragraph(f"also {others}", indent="  ")
     page.paragraph(first.advice, "dim", indent="  ")
 
 

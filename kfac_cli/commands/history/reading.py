@@ -1,6 +1,7 @@
 """Reads one checkpoint for `history`: each array once, keeping only its fingerprint."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -56,7 +57,26 @@ def read_checkpoint(candidate: Candidate, request: Request) -> Outcome:
     """Open a checkpoint, and return the fingerprints of what is selected in it."""
     candidate = candidate.under(request.folder)
     with Sources(request.raw, request.config, request.names) as opened:
-        return _Reader(candidate.open(opened), request).read()
+        outcome = _Reader(candidate.open(opened), request).read()
+    if candidate.files and all(path.endswith(".npy") for path in candidate.files):
+        layers = [_without_step(stats, candidate.step) for stats in outcome.stats.layers]
+        return outcome._replace(stats=outcome.stats._replace(layers=layers))
+    return outcome
+
+
+def _without_step(stats: LayerStats, step: int) -> LayerStats:
+    """Return `stats` with a star for the step in its layer's name.
+
+    A .npy file's array goes by the file's name, so `A_100` and `A_200` are both `A_*`.
+    """
+    number = re.compile(rf"(?<!\d)0*{step}(?=\D*$)")
+    name = stats.layer.name
+    if not number.search(name):
+        return stats
+    if number.fullmatch(name):
+        name = stats.arrays[0]  # `A_100` was taken for the A of a layer that is called 100
+    layer = replace(stats.layer, name=number.sub("*", name), model_name=None)
+    return stats._replace(layer=layer)
 
 
 class _Reader:

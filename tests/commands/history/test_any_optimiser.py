@@ -336,3 +336,27 @@ def test_an_override_sets_a_layers_precision(tmp_path):
     outcome = read_checkpoint(Candidate(optimisers.soap(), "c", step=50), request)
     eps = {stats.layer.model_name: stats.axes[0].eps for stats in outcome.stats.layers}
     assert eps == {"fc1.weight": 2**-23, "fc2.weight": 2**-7, "fc3.weight": 2**-23}
+
+
+def covariance_at(step, count=1):
+    """Return `count` matrices [6, 6] that drift with the step."""
+    samples = noise(count, 6, 200) + noise(count, 6, 200, seed=step) / 10
+    return samples @ samples.mT
+
+
+@pytest.mark.parametrize("forms", [["A_{}"], ["step_{:06}"], ["A_{}", "G_{}"], ["fc100_{}"]])
+def test_a_matrix_that_is_dumped_at_each_step_is_one_layer(kfac, tmp_path, forms):
+    (tmp_path / "dumps").mkdir()
+    for step in range(100, 600, 100):
+        for form in forms:
+            size = 1e6 if step == 500 else 1
+            np.save(f"dumps/{form.format(step)}.npy", size * covariance_at(step)[0])
+    report = kfac("history dumps --json").json
+    assert (report["findings"][0]["rule"], report["last_good"]) == ("blow-up", 400)
+
+
+def test_faults_in_many_members_of_a_stack_are_counted():
+    run = [{"step": step, "F": covariance_at(step, 9)} for step in (100, 200, 300)]
+    run[-1]["F"][:, 0, 1] += 100
+    text = str(kfac_cli.history(*run))
+    assert "also 8 more of the kind" in text
