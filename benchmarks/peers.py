@@ -127,8 +127,8 @@ def unfold(acts, grads):
     return (torch.cat([a_sum.ravel(), g_sum.ravel()]) / images[:, 0].numel()).numpy()
 
 
-def mapped(path):
-    """The factors of a checkpoint of float32 tensors, memory-mapped, without PyTorch."""
+def map_checkpoint(path):
+    """A checkpoint of float32 tensors, memory-mapped, without PyTorch."""
     archive, data = zipfile.ZipFile(path), np.memmap(path, np.uint8, "r")
     members = {item.filename.split("/", 1)[1]: item for item in archive.infolist()}
 
@@ -144,52 +144,68 @@ def mapped(path):
         def persistent_load(self, storage):
             return storage[2]
 
-    return factors_of(Reader(archive.open(members["data.pkl"])).load())
+    return Reader(archive.open(members["data.pkl"])).load()
+
+
+def mapped(path):
+    return factors_of(map_checkpoint(path))
 
 
 def factors_of(checkpoint):
     return [layer[side] for layer in checkpoint["layers"].values() for side in "AG"]
 
 
-def changes(folder, load, dot):
-    """Each factor's trace, norm (which shows NaN and Inf) and change since the last checkpoint."""
-    rows, before = [], None
-    for path in sorted(glob.glob(f"{folder}/*.pt")):
-        factors = [m.reshape(-1) for m in load(path)]
-        norms = [float(dot(m, m)) ** 0.5 for m in factors]
-        for i, m in enumerate(factors):
-            cosine = float(dot(m, before[0][i])) / norms[i] / before[1][i] if before else 1
-            trace = float(m[:: round(len(m) ** 0.5) + 1].sum())
-            rows.append((trace, norms[i], max(0, 2 - 2 * cosine) ** 0.5))
-        before = factors, norms
-    return rows
+def followed_arrays(checkpoint):
+    """The factors and the weights, whose change from one checkpoint to the next is wanted."""
+    return [*factors_of(checkpoint), *checkpoint["model"].values()]
+
+
+def moments_of(checkpoint):
+    states = checkpoint["optimizer"]["state"].values()
+    return [state[key] for state in states for key in ("exp_avg", "exp_avg_sq")]
 
 
 def statistics(folder, load, xp):
-    """As `changes`, written the way that the statistics are defined."""
-    rows, before = [], None
+    """Each factor's and weight's trace, norm, finiteness and change, and each moment's norm."""
+    rows = []
+    before = None
     for path in sorted(glob.glob(f"{folder}/*.pt")):
-        factors = load(path)
-        norms = [xp.linalg.norm(m) for m in factors]
-        for i, m in enumerate(factors):
+        checkpoint = load(path)
+        arrays = followed_arrays(checkpoint)
+        norms = [xp.linalg.norm(m) for m in arrays]
+        for i, m in enumerate(arrays):
             change = xp.linalg.norm(m / norms[i] - before[0][i] / before[1][i]) if before else 0
-            rows.append([float(x) for x in (m.trace(), norms[i], xp.isfinite(m).all(), change)])
-        before = factors, norms
-    return rows
+            rows += [m.trace(), norms[i], xp.isfinite(m).all(), change]
+        for m in moments_of(checkpoint):
+            rows += [xp.linalg.norm(m), xp.isfinite(m).all()]
+        before = arrays, norms
+    return [float(value) for value in rows]
 
 
 def history_torch(folder):
     import torch
 
-    return statistics(folder, lambda path: factors_of(torch.load(path, mmap=True)), torch)
+    return statistics(folder, lambda path: torch.load(path, mmap=True), torch)
 
 
 def history_mapped(folder):
-    return statistics(folder, mapped, np)
+    return statistics(folder, map_checkpoint, np)
 
 
 def history_dots(folder):
-    return changes(folder, mapped, np.dot)
+    """The same from two dot products an array. A norm shows NaN and Inf too."""
+    rows = []
+    before = None
+    for path in sorted(glob.glob(f"{folder}/*.pt")):
+        checkpoint = map_checkpoint(path)
+        arrays = followed_arrays(checkpoint)
+        norms = [float(np.vdot(m, m)) ** 0.5 for m in arrays]
+        for i, m in enumerate(arrays):
+            cosine = float(np.vdot(m, before[0][i])) / norms[i] / before[1][i] if before else 1
+            rows += [m.trace(), norms[i], max(0, 2 - 2 * cosine) ** 0.5]
+        rows += [np.vdot(m, m) ** 0.5 for m in moments_of(checkpoint)]
+        before = arrays, norms
+    return rows
 
 
 def columns(path):
