@@ -90,6 +90,21 @@ OTHERS = [
     f"check {D}/cases/hooks_never_ran/kfac.pt --relative-damping 0.1",
     f"compare {D}/cases/root_exponent/opt.pt {D}/cases/root_exponent/ref.pt --only-differences",
     f"compare {D}/cases/two_libraries/kron {D}/cases/two_libraries/berg --rename model.=",
+    f"factors {D}/recording_v2.h5",
+    f"fisher {D}/recording_v2.h5",
+    f"bn-stats {S}/bn_input.npy --grads {S}/bn_input.npy --grad-scale 0.5",
+    f"compare {D}/cases/per_channel_scale/bad {D}/cases/per_channel_scale/reference.safetensors",
+    f"check {S}/run/step_400.pt --strict",
+    f"check {D}/optimisers/heavyball_soap.pt",
+    f"history {S}/run/step_400.pt {S}/run/step_500.pt {S}/run/step_600.pt",
+    *(
+        f"history {D}/runs/{run}"
+        for run in ("distributed-shampoo_blow_up", "kfac-pytorch_lost_state", "soap_stale")
+    ),
+    *(
+        f"fit-update {CONV2}_grad.npy {CONV2}_{update}.npy {CONV2}_A.npy {CONV2}_G.npy"
+        for update in ("precond_pi_damping1e-3", "grad")
+    ),
 ]
 
 
