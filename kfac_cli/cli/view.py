@@ -63,6 +63,12 @@ def show(
 def print_last_good(result: Result) -> int:
     """Print the last good checkpoint's path. If there is one, what came after it is no failure."""
     result = result.spelt(as_flags)
+    # Whoever resumes from it sees no report, so what speaks against it is said here.
+    for caveat in result.caveats:
+        say("warning", caveat)
+    for finding in result.findings:
+        if result.last_good is not None and (finding.step or 0) <= result.last_good:
+            say("warning", f"{finding.rule} in {finding.title}: {finding.evidence}.")
     for kind in ("warning", "error"):
         for text in result.messages(kind):
             say(kind, text)

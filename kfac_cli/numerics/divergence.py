@@ -34,6 +34,7 @@ NEAR_ZERO = 0.01  # added before a logarithm is taken
 DEVIATIONS = 6.0
 DEVIATIONS_FROM_ONE = 16.0
 RECENT = 50  # the values that the noise is estimated from
+LATEST = 20
 SHORT = 10  # with fewer, that estimate is uncertain by half or more
 LASTING = 3  # so many values in a row are no single hard batch, nor two by chance
 # The median of |x[i-1] - 2 x[i] + x[i+1]|, for normal noise of deviation 1.
@@ -64,7 +65,7 @@ def excursions(losses: Sequence[float]) -> list[Excursion]:
     values = np.array(losses, dtype=float)
     values[~np.isfinite(values)] = math.inf
     found = list(_scan(values, values))
-    spikes = [spike for spike in found if spike.end is not None]
+    spikes = [spike for spike in found if _is_spike(values, spike)]
     lasting = [rise for rise in found if rise.end is None]
     lasting += _lasting_under_noise(values)
     if not lasting:
@@ -92,6 +93,20 @@ def least_rise(best: float, start: float) -> float:
     """Return the size that a rise from `best` must pass, in a series that began at `start`."""
     given_back = min(SHARE_OF_PROGRESS * (start - best), max(best, ONE_NAT))
     return max(LEAST_SHARE * best, LEAST_RISE, given_back)
+
+
+def _is_spike(values: Array, rise: Excursion) -> bool:
+    """Return whether `rise` came back, and stands out from the noise that came after it too.
+
+    An untrained model finds all batches alike, so the noise grows as it learns.
+    """
+    if rise.end is None:
+        return False
+    peak = float(values[rise.first : rise.end].max())
+    later = values[rise.end :][:RECENT]
+    if len(later) < SHORT or math.isinf(peak) or is_gross(peak, values[: rise.first]):
+        return True
+    return _is_beyond_noise(peak, rise.best, [later])
 
 
 def _scan(values: Array, raw: Array) -> Iterator[Excursion]:
@@ -150,7 +165,8 @@ def _is_far(values: Array, place: int, best: float, start: float) -> bool:
     # Near zero the loss comes in bursts, from the few examples that are still wrong.
     if best < LEAST_RISE and loss < ONE_NAT and not _lasts(later, _way_back(best, start)):
         return False
-    if _is_beyond_noise(loss, best, [recent]):
+    # The noise grows as a model learns, so the latest values must bear it out by themselves.
+    if all(_is_beyond_noise(loss, best, [past]) for past in (recent, recent[-LATEST:])):
         return True
     # A short past says little of the noise, and what comes after the rise says more.
     if len(recent) >= SHORT or not _lasts(later, _way_back(best, start)):

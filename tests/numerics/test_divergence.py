@@ -87,3 +87,12 @@ def test_is_back():
     assert is_back([2.5, 2.4, 9.0, 2.45], 2)
     assert not is_back([2.5, 2.4, 9.0, 2.9], 2)
     assert not is_back([2.5, 2.4, 2.3, math.nan], 2)
+
+
+def test_a_spike_must_stand_out_from_the_noise_after_it():
+    falling = [4.0 - 0.02 * step + 0.01 * (-1) ** step for step in range(40)]
+    quiet = [3.0 + 0.01 * (-1) ** step for step in range(30)]
+    noisy = [2.9 + 0.4 * (-1) ** step for step in range(1, 31)]
+    assert [rise.first for rise in excursions([*falling, 4.0, *quiet])] == [40]
+    assert excursions([*falling, 4.0, *noisy]) == []
+    assert excursions([*falling, *noisy[:15], 3.6]) == []

@@ -97,7 +97,8 @@ def _layer_rates(run: Run) -> dict[int, set[float]]:
 def _plots(run: Run, highest_rates: dict[int, float], rates_differ: bool) -> list[Plot]:
     """Return the plots of the loss and the learning rate, for those that the run recorded."""
     curves = curves_of_run(run)
-    losses = [Line(*series) for series in (curves.training, curves.validation) if series]
+    recorded = filter(None, (curves.training, curves.validation))
+    losses = [Line(series.name, series.steps, series.values) for series in recorded]
     rates = []
     if curves.rates:
         rates.append(_line("first group" if rates_differ else "learning rate", curves.rates))

@@ -26,6 +26,7 @@ class Series(NamedTuple):
     name: str  # the run's own
     steps: Sequence[int]
     values: Sequence[float]
+    zeros: int = 0  # so many NaNs at its end were logged as 0
 
     def count_up_to(self, step: int) -> int:
         """Return how many of its values are from `step` or before."""
@@ -67,6 +68,15 @@ def later_log(sources: Sequence[Source], run: Run) -> Records:
 def has_loss(run: Run) -> bool:
     """Return whether the run saved or logged any loss."""
     return curves_of_run(run).judged is not None
+
+
+def is_fitted(run: Run, at: int) -> bool | None:
+    """Return whether the loss was near zero at the checkpoint `at`, or None if that is unknown."""
+    series = curves_of_run(run).judged
+    count = series.count_up_to(run.checkpoints[at].step) if series else 0
+    if series is None or not count:
+        return None
+    return abs(series.values[count - 1]) < LEAST_RISE
 
 
 def losses_by_checkpoint(run: Run) -> list[float | None]:
@@ -141,4 +151,6 @@ def _with_hidden_nans(training: Series, validation: Series | None) -> Series:
     was_evaluated = validation and validation.steps[-1] > training.steps[count]
     if validation and was_evaluated and math.isfinite(validation.values[-1]):
         return training
-    return training._replace(values=values[:count] + [math.nan] * zeros)
+    return training._replace(
+        values=values[:count] + [math.nan] * zeros, zeros=values[count:].count(0)
+    )

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from kfac_cli.commands.history.judge import RULES, unmet_needs
 from kfac_cli.commands.history.losses import losses_by_checkpoint
@@ -84,7 +85,6 @@ def report(
     verdict = _verdict(case, signs, good)
     findings = [_finding(run, sign, options.layers) for sign in signs]
     gate = Gate(findings, bool(options.strict), incomplete=troubled(remarks))
-    layers = count(len(run.listed), "layer")
     checkpoints = count(len(run.checkpoints), "checkpoint")
     parameters = {
         "layers": options.layers,
@@ -100,7 +100,7 @@ def report(
         [*remarks, *doubts(run), *_unjudged(run)],
         heading=[_headline(verdict, gate)],
         caveats=list(_caveats(run, options, config)),
-        closing=[*gate.pointer, f"{gate.verdict} Checked {layers} in {checkpoints}."],
+        closing=[*gate.pointer, f"{gate.verdict} Checked {_tally(run)} in {checkpoints}."],
         findings=findings,
         verdicts=True,
         files={checkpoint.source: checkpoint.source for checkpoint in run.checkpoints},
@@ -108,6 +108,16 @@ def report(
         gate_failed=gate.failed,
         run=verdict,
     )
+
+
+def _tally(run: Run) -> str:
+    """Return how many layers were followed. A state with no name is of a weight that is counted."""
+    weightless = [x for x in run.listed if not any(point.weight for point in x.points)]
+    nameless = [x for x in weightless if not x.layer.model_name and not x.has_curvature]
+    if not nameless or len(weightless) == len(run.listed):
+        return count(len(run.listed), "layer")
+    layers = count(len(run.listed) - len(nameless), "layer")
+    return f"{layers} and {count(len(nameless), 'unnamed state')}"
 
 
 def _verdict(case: RunCase, signs: Sequence[Sign], good: int | None) -> RunVerdict:
@@ -121,7 +131,7 @@ def _verdict(case: RunCase, signs: Sequence[Sign], good: int | None) -> RunVerdi
 
 
 def _caveats(run: Run, options: HistoryOptions, config: Config) -> Iterator[str]:
-    """Yield what limits the verdict: too little past, no model, and what the user left out."""
+    """Yield what limits the verdict: little past, a rollback, no model, and what was left out."""
     if len(run.checkpoints) == 1:
         yield "With one checkpoint there is no past to judge by, so little was tested."
     elif len(run.checkpoints) <= FEW:
@@ -129,6 +139,12 @@ def _caveats(run: Run, options: HistoryOptions, config: Config) -> Iterator[str]
             f"With {len(run.checkpoints)} checkpoints there is little past to judge by, so a slow "
             "or an earlier fault may not show."
         )
+    for old, new in pairwise(run.checkpoints):
+        if new.records.continues is False:
+            yield (
+                f"The log of step {new.step} does not continue that of step {old.step}. So they "
+                "are of two attempts, as after a rollback, and no step led from one to the other."
+            )
     if not any(point.weight for point in run.points):
         yield "There is no model in the checkpoints, so a fault shows later and less surely."
     yield from narrowing(config, Selection(options.select, options.exclude), "checkpoint")

@@ -87,11 +87,11 @@ def fading_momenta(case: RunCase) -> Iterator[tuple[Track, list[Interval], list[
         if not track.is_matrix or any(point.axes for point in track.points):
             continue
         watched = [x for x in intervals if x.new.at in living and not case.is_ruined(x.new.at)]
-        if fading := stretches(watched, _only_fades):
+        if fading := stretches(watched, only_fades):
             yield track, fading[-1], watched
 
 
-def _only_fades(interval: Interval) -> bool:
+def only_fades(interval: Interval) -> bool:
     """Return whether the first moment is what one of the saved decays leaves of it."""
     old, new = interval
     before = old.state.first_norm if old.state else None

@@ -84,6 +84,8 @@ def refusal(start: bytes) -> SourceError:
             if JOBLIB_MODULE.encode() in inside:
                 return SourceError(f"{JOBLIB} This one is also compressed, with {name}.")
             return _packed_refusal(f"it is compressed with {name}. Unpack it first.", inside)
+    if start.lstrip().startswith(b"{") and not CONTROL_BYTE.search(start[:TEXT_SAMPLE]):
+        return OtherFormatError("it is JSON text, not an array file.")
     if start.startswith(UTF16_MARKS) or not CONTROL_BYTE.search(start[:TEXT_SAMPLE]):
         return OtherFormatError(f"it is text, not an array file. Save it with np.save. {READS}")
     return OtherFormatError(f"it is damaged, truncated or in an unknown format. {READS}")

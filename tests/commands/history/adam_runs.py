@@ -21,6 +21,7 @@ class Training:
         self.group = ADAMW | {"lr": 2e-3, "betas": (0.9, 0.95), "weight_decay": 0.1}
         self.states = {}
         self.step = 0
+        self.gradient_scale = 0.01
         self.frozen, self.no_gradient, self.skips = set(), set(), False
 
     def noise(self):
@@ -33,7 +34,7 @@ class Training:
         weight, group = self.weights[name], self.group
         state = self.states.setdefault(name, {"step": 0, "exp_avg": 0.0, "exp_avg_sq": 0.0})
         pull = np.tanh(weight - self.targets[name])
-        g = (pull + self.noise()) / 100 * (name not in self.no_gradient)
+        g = (pull + self.noise()) * self.gradient_scale * (name not in self.no_gradient)
         state["step"] += 1
         state["exp_avg"] = 0.9 * state["exp_avg"] + 0.1 * g
         state["exp_avg_sq"] = 0.95 * state["exp_avg_sq"] + 0.05 * g * g

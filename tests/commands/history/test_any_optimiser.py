@@ -115,9 +115,9 @@ def test_attention_is_the_earliest_sign_and_needs_no_past():
     assert story({step: run[step] for step in (550, 600)}) == ("blow-up", 550, None)
 
 
-def with_spreads(*spreads, fault=None):
+def with_spreads(*spreads, fault=None, start=300):
     """Return a run's last checkpoints up to step 400, with a gain that gives those spreads."""
-    run = dict(list(adam_run(fault, start=300).items())[-len(spreads) :])
+    run = dict(list(adam_run(fault, start=start).items())[-len(spreads) :])
     for saved, spread in zip(run.values(), spreads, strict=True):
         model = saved["model"]
         (layer,) = attention_layers(Sources().one(model).weights)
@@ -160,10 +160,60 @@ def test_a_counter_dates_the_layers_without_one_that_stopped_with_it():
     assert story(run) == ("frozen", 250, 200)
 
 
-def test_large_logits_that_came_with_the_model_are_a_warning():
-    run = adam_run(at_step(0, scale(30, NAMES[:2])), start=0, stop=150)
+def test_large_logits_that_came_with_the_model_are_a_warning(kfac):
+    run = with_spreads(200, 201, 202, fault=setting(lr=2e-5), start=0)
     result = kfac_cli.history(*run.values())
     assert [(f.rule, f.severity) for f in result.findings] == [("blow-up", "warning")]
+    save_run("run", run)
+    shown = kfac("history run --last-good")
+    assert (shown.code, shown.out) == (0, "run/step_400.pkl\n")
+    assert "a spread of 200" in shown.err
+    assert "little past" in shown.err
+
+
+def test_large_logits_that_stand_still_only_since_the_rate_wound_down():
+    """At 2e-2, 300 steps move an entry by 0.02 * sqrt(300) = 0.35, which is more than its size."""
+
+    def schedule(training):
+        training.group.update(initial_lr=2e-2, lr=2e-2 if training.step < 290 else 2e-5)
+
+    assert story(with_spreads(200, 201, 202, fault=schedule, start=0)) == ("blow-up", 300, None)
+
+
+@pytest.mark.parametrize("spreads", [(1e4,), (1e4, 1e4, 1e4)])
+def test_logits_that_no_model_comes_with(spreads):
+    run = with_spreads(*spreads, fault=setting(lr=2e-5), start=0)
+    assert story(run) == ("blow-up", min(run), None)
+
+
+def test_logits_that_pass_the_limit_slowly_and_then_run_away():
+    assert story(with_spreads(30, 31, 55, 500)) == ("blow-up", 350, 300)
+
+
+def with_loss(run, loss):
+    return {step: saved | {"loss": loss} for step, saved in run.items()}
+
+
+def test_a_usual_epsilon_dominates_unless_the_data_is_fitted():
+    run = adam_run(attribute(gradient_scale=1e-12), start=0)
+    assert story(with_loss(run, 4.8)) == ("stalled", 50, None)
+    assert story(with_loss(run, 1e-9)) == (None, None, 400)
+
+
+def test_no_weight_gets_a_gradient():
+    run = adam_run(attribute(gradient_scale=0.0), start=190)
+    assert story(with_loss(run, 2.5)) == ("stalled", 250, 150)
+    assert kfac_cli.history(*with_loss(run, 0.0).values(), strict=True).passed
+    findings = kfac_cli.history(*run.values()).findings
+    assert [(f.rule, f.severity) for f in findings] == [("stalled", "warning")]
+
+
+def test_a_state_with_no_name_is_not_counted_as_another_layer():
+    run = adam_run()
+    for saved in run.values():
+        del saved["optimizer"]["param_groups"][0]["param_names"]
+        saved["model"]["frozen.weight"] = np.float32(noise(16, 16))
+    assert "6 layers and 5 unnamed states" in str(kfac_cli.history(*run.values()))
 
 
 @pytest.mark.parametrize("form", ["separate", "fused", "transposed"])

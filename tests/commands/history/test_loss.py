@@ -198,7 +198,18 @@ def test_the_trainer_logs_nan_as_zero(norm):
         return state
 
     save_trainer_run(state_at)
-    assert verdict(k.history("run")) == (ERROR, 60, 50)
+    result = k.history("run")
+    assert verdict(result) == (ERROR, 60, 50)
+    assert f"to {'NaN' if norm else 0} at step 56" in result.findings[0].message
+
+
+def test_checkpoints_that_a_rollback_left_behind():
+    def state_at(stop):
+        first_attempt = stop > 60
+        return logged(lambda step: sound(step) + 0.001 * (first_attempt and step > 50), stop)
+
+    save_trainer_run(state_at)
+    assert "step 70 does not continue that of step 60" in " ".join(str(k.history("run")).split())
 
 
 def test_a_skipped_step_and_an_evaluation_that_is_nan_are_no_divergence():

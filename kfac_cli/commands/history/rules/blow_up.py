@@ -7,13 +7,9 @@ from typing import NamedTuple
 
 from kfac_cli.commands.history.growth import Growth, Rise
 from kfac_cli.commands.history.rule import HistoryRule, Mark, RunCase, Sign
+from kfac_cli.commands.history.saturation import saturated_attention
 from kfac_cli.commands.history.setbacks import came_back
-from kfac_cli.commands.history.slow_growth import (
-    before_build_up,
-    built_up_growth,
-    common_surges,
-    saturated_attention,
-)
+from kfac_cli.commands.history.slow_growth import before_build_up, built_up_growth, common_surges
 from kfac_cli.commands.history.wording import changed_settings, times
 from kfac_cli.text import some
 

@@ -89,6 +89,8 @@ def describe(setback: Setback) -> str:
 def _at(setback: Setback, place: int) -> str:
     value = setback.series.values[place]
     number = f"{value:.3g}".replace("nan", "NaN").replace("inf", "Inf")
+    if place >= len(setback.series.values) - setback.series.zeros:
+        number = "0"
     return f"{number} at step {setback.series.steps[place]}"
 
 
@@ -100,6 +102,8 @@ def _divergence(setback: Setback, steps: Sequence[int]) -> Sign:
     cause = "The steps were probably too large, or the data went bad."
     if math.isinf(setback.peak):
         cause = "The values diverged or overflowed, or a batch had nothing to learn from."
+    if setback.series.zeros:
+        cause = "The Trainer logs 0 for a loss of NaN, and for batches whose labels are all masked."
     if after == len(steps) - 1:
         cause += " It began after the last checkpoint, and only the log shows it."
         return Sign(describe(setback), cause, at=after, after=after, only_logged=True)

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kfac_cli.commands.history.counters import Count, highest_counts
+from kfac_cli.commands.history.losses import is_fitted
 from kfac_cli.commands.history.movement import Movement, finite_median, trained_matrices
 from kfac_cli.commands.history.rule import HistoryRule, Mark, RunCase, Sign
+from kfac_cli.commands.history.stillness import SUNK, TURNING, only_fades
 from kfac_cli.commands.history.tracks import Point
 from kfac_cli.numerics.precision import HALF
 
@@ -30,8 +32,10 @@ class Stalled(HistoryRule):
     It fires when every weight matrix is the same to the bit at two checkpoints, when the optimiser
     skips half of an interval's steps, or when the loss scale falls under 1. It fires when nine in
     ten entries of 16-bit weights are unchanged before the schedule's end, since the updates are
-    then lost to rounding. And it fires when a large epsilon is above the root of nine in ten
-    entries of the second moments, and the weights barely turn.
+    then lost to rounding. It fires when epsilon is above the root of nine in ten entries of the
+    second moments and the weights barely turn, or when no weight gets a gradient any more. A run
+    that has fitted its data looks like those two, so they need a loss that is not near zero, or an
+    epsilon that is large.
 
     Why it matters: The steps cost what they did, and nothing is learned. The loss is flat, and may
     be taken for converged.
@@ -57,7 +61,7 @@ class Stalled(HistoryRule):
             elif movement.stands_still:
                 if _step_was_due(movement.at, counts):
                     signs.append(_standing(movement, counts.get(movement.at)))
-            elif sign := _rounded_away(subject, movement):
+            elif sign := _rounded_away(subject, movement) or _starved(subject, movement):
                 signs.append(sign)
         errors = [sign for sign in signs if sign.severity != "warning"] or signs
         if not errors:
@@ -183,6 +187,34 @@ def _rounded_away(case: RunCase, movement: Movement) -> Sign | None:
     )
 
 
+def _starved(case: RunCase, movement: Movement) -> Sign | None:
+    """Return a sign if no matrix got a gradient in the interval, and none has since."""
+    at = movement.at
+    intervals = movement.intervals.values()
+    if not all(map(only_fades, intervals)) or case.is_ruined(at) or is_fitted(case.run, at):
+        return None
+    faded = _first_moments(movement)
+    last = _first_moments(case.movements[max(case.movements)])
+    if last > max(faded, SUNK):
+        return None
+    # A moment can vanish within one long interval, which says nothing against the last checkpoint.
+    after = at - 1 if faded < SUNK else at - 2
+    return Sign(
+        f"every matrix's first moment has only decayed since step {movement.start}",
+        "No gradient reaches the weights.",
+        "Unless the loss is zero, look at the labels' mask, the clipping and zero_grad.",
+        "warning" if is_fitted(case.run, at) is None else "error",
+        at=at,
+        after=after,
+        marks=[Mark(*mark) for mark in movement.marks],
+    )
+
+
+def _first_moments(movement: Movement) -> float:
+    """Return the typical norm of a first moment at the end of an interval, or else 0."""
+    return movement.typical(lambda x: x.new.state.first_norm if x.new.state else None) or 0.0
+
+
 def _unchanged(movement: Movement) -> float:
     """Return the typical share of entries that are the same, in the weights that moved at all."""
     weights = [new.weight for _, new in movement.intervals.values() if new.weight]
@@ -198,15 +230,22 @@ def _dominant_epsilon(case: RunCase) -> Iterator[Sign]:
     for at, own in points.items():
         share = finite_median(point.state.share_under_epsilon for point in own if point.state)
         epsilon = max(point.layer.settings.get("eps", 0.0) for point in own)
-        # A run that has fitted its data has gradients under any epsilon, and is done.
-        is_chosen = epsilon > CHOSEN_EPSILON or case.raised("eps", at)
         movement = case.movements.get(at + 1) or case.movements.get(at)
-        barely_turns = movement is not None and (movement.change or 0.0) < BARELY
-        if share is not None and share >= NEARLY_ALL and is_chosen and barely_turns:
+        if share is None or share < NEARLY_ALL or movement is None:
+            continue
+        turn = movement.change or 0.0
+        # A run that has fitted its data has gradients under any epsilon, and is done.
+        if epsilon > CHOSEN_EPSILON or case.raised("eps", at):
+            is_stalled = turn < BARELY
+            remedy = "Lower epsilon."
+        else:
+            is_stalled = turn < TURNING and is_fitted(case.run, at) is False
+            remedy = "Look for what shrinks the gradients, such as clipping or a scale on the loss."
+        if is_stalled:
             yield Sign(
                 f"epsilon ({epsilon:g}) is above the root of {share:.0%} of most second moments",
                 "It divides every step, so the weights barely move.",
-                "Lower epsilon.",
+                remedy,
                 at=at,
                 after=at - 1,
             )
