@@ -16,7 +16,7 @@ from kfac_cli.torch.axes import Arrangement, Order, Pass, arrange, layout_by_sha
 from kfac_cli.torch.graph import Call
 from kfac_cli.torch.modules import Unrecordable
 from kfac_cli.torch.norms import norm_kind
-from kfac_cli.torch.padding import Masks
+from kfac_cli.torch.padding import Choice, Masks
 from kfac_cli.torch.probing import Evidence
 from kfac_cli.torch.recording_file import RecordingFile
 from kfac_cli.torch.tensors import host_copy, unsharded
@@ -59,7 +59,11 @@ class Collector:
             first_line, _, _ = str(error).partition("\n")
             self.skipped[layer.name] = f"its values could not be taken ({first_line})."
 
-    def write(self, call: Call, grad: Any, evidence: Evidence) -> Arrangement:
+    def mask_of(self, call: Call) -> Choice:
+        """Return the mask that the user, or else the model's arguments, give to a call."""
+        return self._masks.choose(call.layer.name, call.batch.masks, call.padding)
+
+    def write(self, call: Call, grad: Any, evidence: Evidence, choice: Choice) -> Arrangement:
         """Append a call's inputs and scaled gradients. Raise Unrecordable if they do not pair."""
         layer = call.layer
         batch = call.batch
@@ -69,7 +73,7 @@ class Collector:
             raise Unrecordable("it ran more than once in one pass.")
         inputs = call.inputs
         call.inputs = None
-        arrangement = self._arrange(call, inputs, evidence)
+        arrangement = self._arrange(call, inputs, evidence, choice)
         inputs = arrangement.apply(inputs)
         if layer.sample_passes:
             self._require_like_earlier(call, inputs, arrangement)
@@ -81,7 +85,9 @@ class Collector:
         layer.sample_passes.add(batch)
         return arrangement
 
-    def _arrange(self, call: Call, inputs: Array, evidence: Evidence) -> Arrangement:
+    def _arrange(
+        self, call: Call, inputs: Array, evidence: Evidence, choice: Choice
+    ) -> Arrangement:
         """Return where a call's examples lie, and which of its positions are real."""
         layer = call.layer
         shape = call.sample_shape
@@ -93,10 +99,9 @@ class Collector:
             layout, notes = layout_by_shape(
                 call.kind, inputs, shape, call.batch, layer.sequence_first, is_mixed
             )
-        mask, note = self._masks.choose(layer.name, call.batch.masks, call.padding)
-        if note:
-            notes.append(note)
-        return arrange(call.kind, shape, layout, mask, notes)
+        if choice.note:
+            notes.append(choice.note)
+        return arrange(call.kind, shape, layout, choice.mask, notes)
 
     def write_fisher_pass(self, call: Call, where: Arrangement, number: int, grad: Any) -> None:
         """Add the gradient of one of a Fisher's passes to a call that has been written."""

@@ -58,15 +58,15 @@ class SummedLoss:
         wide_type = torch.promote_types(outputs.dtype, torch.float32)
         self._rows = outputs.detach().to(wide_type).reshape(-1, self.classes)
 
-        has_labels = name == CROSS_ENTROPY and not targets.is_floating_point()
-        expected = self.row_shape if has_labels else tuple(outputs.shape)
+        self.has_labels = name == CROSS_ENTROPY and not targets.is_floating_point()
+        expected = self.row_shape if self.has_labels else tuple(outputs.shape)
         if tuple(targets.shape) != expected:
             advice = " The classes go on the last axis." if name == CROSS_ENTROPY else ""
             raise DimensionMismatchError(
                 f"the outputs are {dims(outputs.shape)}, so the targets of {name} must be "
                 f"{dims(expected)}, and they are {dims(targets.shape)}.{advice}"
             )
-        if has_labels:
+        if self.has_labels:
             self._targets = targets.reshape(-1).long()
             self.counted = self._targets != IGNORED  # [rows]: whether each is in the loss
             self._require_valid_labels()

@@ -19,6 +19,7 @@ from kfac_cli.torch.tensors import first_tensor, host_copy
 
 # A mask for each glob on module names. None is no padding.
 GivenMasks = dict[str, Array | None]
+NO_DECODER_MASK = "there is no decoder_attention_mask, so all its positions count."
 
 
 class Choice(NamedTuple):
@@ -26,6 +27,7 @@ class Choice(NamedTuple):
 
     mask: Array | None
     note: str | None = None
+    is_guess: bool = False  # for a decoder that was given no mask. The targets may tell more.
 
 
 @dataclass
@@ -33,7 +35,7 @@ class Padding:
     """What one forward pass has shown of its padding. Modules go by their names."""
 
     attention: Choice = field(default_factory=lambda: Choice(None))
-    decoder: Choice = field(default_factory=lambda: Choice(None))
+    decoder: Choice = field(default_factory=lambda: Choice(None, is_guess=True))
     # The encoder's output. It is held while the pass runs, so that its address stays its own.
     memory: list[Any] = field(default_factory=list)
     reads_memory: set[str] = field(default_factory=set)  # those whose only input is that output
@@ -124,7 +126,9 @@ class Masks:
         attention = _as_mask(arguments, "attention_mask")
         decoder = _as_mask(arguments, "decoder_attention_mask")
         if arguments.get("decoder_attention_mask") is None:
-            decoder = _decoder_mask_from(arguments.get("labels"), attention)
+            takes_one = "decoder_attention_mask" in _parameters(module)
+            may_be_padded = takes_one or attention.mask is not None
+            decoder = _decoder_mask_from(arguments.get("labels"), may_be_padded)
         self.padding.memory.clear()
         self.padding = Padding(attention, decoder)
 
@@ -182,14 +186,16 @@ def _as_mask(arguments: Mapping[str, Any], keyword: str) -> Choice:
     return Choice(None, f"the {keyword} is not [N, T] of zeros and ones, so all positions count.")
 
 
-def _decoder_mask_from(labels: Any, attention: Choice) -> Choice:
+def _decoder_mask_from(labels: Any, may_be_padded: bool) -> Choice:
     """Return the mask of a decoder that was given none: what follows the last label is padding."""
     if torch.is_tensor(labels) and labels.ndim == 2:
-        is_labelled = host_copy(labels) != IGNORED
-        return Choice(np.logical_or.accumulate(is_labelled[:, ::-1], axis=1)[:, ::-1])
-    if attention.mask is None:
-        return Choice(None)
-    return Choice(None, "there is no decoder_attention_mask, so all its positions count.")
+        return Choice(up_to_last(host_copy(labels) != IGNORED), is_guess=True)
+    return Choice(None, NO_DECODER_MASK if may_be_padded else None, is_guess=True)
+
+
+def up_to_last(marked: Array) -> Array:
+    """Return the mask [N, T] that keeps each row of `marked` [N, T] up to its last True."""
+    return np.logical_or.accumulate(marked[:, ::-1], axis=1)[:, ::-1]
 
 
 def _address(tensor: Any) -> int | None:

@@ -9,8 +9,10 @@ from kfac_cli.model.recording import (
 )
 from kfac_cli.torch.axes import Arrangement, Pass
 from kfac_cli.torch.collector import Collector
+from kfac_cli.torch.decoder_masks import decoder_masks
 from kfac_cli.torch.graph import Call, Graph
 from kfac_cli.torch.losses import Fisher, SummedLoss
+from kfac_cli.torch.padding import Choice
 from kfac_cli.torch.probing import Evidence, find_examples, has_several_rows, shared_by_rows
 
 CROSS_TERMS = (
@@ -41,7 +43,9 @@ def run_passes(
         batch.probed_examples = evidence.outputs.examples
     if fisher.kind == EXACT:
         _note_joint_rows(collector, graph, summed, evidence)
-    arrangements = _write_targets_pass(collector, batch, graph, summed, evidence)
+    masks = {call: collector.mask_of(call) for call in graph.calls}
+    masks |= decoder_masks(masks, graph, summed, evidence, is_coupled)
+    arrangements = _write_targets_pass(collector, batch, graph, summed, evidence, masks)
 
     for number, gradient in enumerate(summed.fisher_gradients(fisher, generator)):
         gradients = graph.back(gradient)
@@ -69,7 +73,12 @@ def _note_joint_rows(
 
 
 def _write_targets_pass(
-    collector: Collector, batch: Pass, graph: Graph, summed: SummedLoss, evidence: Evidence
+    collector: Collector,
+    batch: Pass,
+    graph: Graph,
+    summed: SummedLoss,
+    evidence: Evidence,
+    masks: dict[Call, Choice],
 ) -> dict[Call, Arrangement]:
     """Write the samples and autograd's gradients for the targets. Return the calls written."""
     layers = dict.fromkeys(call.layer for call in graph.calls)
@@ -80,7 +89,7 @@ def _write_targets_pass(
     for call in graph.calls:
         if call in gradients and not collector.is_over_for(call.layer):
             with collector.guarded(call.layer):
-                arrangements[call] = collector.write(call, gradients[call], evidence)
+                arrangements[call] = collector.write(call, gradients[call], evidence, masks[call])
         batch.seen.add(call.layer.name)
     for layer, named in parameters.items():
         for name, parameter in named.items():

@@ -26,6 +26,7 @@ from kfac_cli.samples.factors import require_grad_scale
 from kfac_cli.torch.axes import Pass
 from kfac_cli.torch.choosing import ChosenModule, module_names
 from kfac_cli.torch.collector import Collector
+from kfac_cli.torch.dropout import DropoutWatch
 from kfac_cli.torch.graph import Call, Graph, mark
 from kfac_cli.torch.hooks import attach
 from kfac_cli.torch.losses import Fisher, SummedLoss
@@ -56,7 +57,9 @@ class Recorder(RecordingSource):
     ) -> None:
         self._model = model
         self._file = file
-        self._masks = Masks(model, module_names(model))
+        names = module_names(model)
+        self._masks = Masks(model, names)
+        self._dropout = DropoutWatch(names)
         self._collector = Collector(file, self._masks)
         self.skipped = self._collector.skipped
         self.notes = self._collector.notes
@@ -175,6 +178,7 @@ class Recorder(RecordingSource):
     def attach(self) -> None:
         """Put the hooks on the model."""
         self._masks.attach(self._handles)
+        self._dropout.attach(self._handles)
         for module in self._model.modules():
             if module is self._model or _takes_sequence_first(module):
                 attach(module.register_forward_pre_hook, self._before_forward, self._handles)
@@ -200,6 +204,8 @@ class Recorder(RecordingSource):
             if layer.name in self.skipped:
                 self._file.remove(layer.name)
             else:
+                # Dropout changes A after it and G everywhere, so it concerns every module.
+                layer.notes += self._dropout.notes()
                 self._collector.complete(layer)
         if all(layer.name in self.skipped for layer in self._layers) and not self._last_pass.seen:
             message = "nothing was recorded. Run the model and backward inside the with block."
@@ -290,7 +296,7 @@ class Recorder(RecordingSource):
             with self._collector.guarded(call.layer):
                 if batch is not self._pass and call.inputs is not None:
                     raise Unrecordable("its gradient came after the next batch had begun.")
-                self._collector.write(call, grad, NO_EVIDENCE)
+                self._collector.write(call, grad, NO_EVIDENCE, self._collector.mask_of(call))
             batch.seen.add(call.layer.name)
             self._last_pass = batch
 
