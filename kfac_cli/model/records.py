@@ -9,11 +9,16 @@ Setting = float | str | bool
 ByStep = Mapping[int, float]
 
 # The words in a loss's name. Any other, as in `loss_scale` or `g_loss`, makes it something else.
-LOSS_WORDS = {"loss", "bpb", "nll"}
+LOSS_WORDS = {"loss", "losses", "bpb", "nll"}
 HELD_OUT_WORDS = {"val", "valid", "validation", "eval", "test", "dev"}
 BEST_WORDS = {"best", "min", "lowest"}
-OTHER_WORDS = {"train", "training", "smooth", "ema", "avg", "mean", "last", "current", "ce"}
-PERIOD_WORDS = {"epoch", "step", "batch"}
+TRAINING_WORDS = {"train", "training"}
+SUM_WORDS = {"running", "total", "sum"}
+OTHER_WORDS = {"smooth", "ema", "avg", "average", "mean", "last", "final", "current", "ce"}
+PERIOD_WORDS = {"epoch", "step", "batch", "history", "hist", "list"}
+KNOWN_WORDS = LOSS_WORDS.union(
+    HELD_OUT_WORDS, BEST_WORDS, TRAINING_WORDS, SUM_WORDS, OTHER_WORDS, PERIOD_WORDS
+)
 
 
 def _words(name: str) -> set[str]:
@@ -23,8 +28,17 @@ def _words(name: str) -> set[str]:
 def is_loss(name: str) -> bool:
     """Return whether `name` is that of a run's whole loss, as `val_loss` and `train/loss` are."""
     words = _words(name)
-    known = LOSS_WORDS | HELD_OUT_WORDS | BEST_WORDS | OTHER_WORDS | PERIOD_WORDS
-    return words <= known and not words.isdisjoint(LOSS_WORDS)
+    return words <= KNOWN_WORDS and not words.isdisjoint(LOSS_WORDS)
+
+
+def is_split(name: str) -> bool:
+    """Return whether `name` is only that of a part of the data, as `train` and `val` are."""
+    return name.lower() in TRAINING_WORDS | HELD_OUT_WORDS
+
+
+def is_sum(name: str) -> bool:
+    """Return whether the loss `name` may be a sum over the batches so far, which rightly rises."""
+    return not _words(name).isdisjoint(SUM_WORDS)
 
 
 def is_best(name: str) -> bool:
@@ -37,7 +51,7 @@ def is_held_out(name: str) -> bool:
     words = _words(name)
     if not words.isdisjoint(HELD_OUT_WORDS):
         return True
-    return is_best(name) and words.isdisjoint({"train", "training"})
+    return is_best(name) and words.isdisjoint(TRAINING_WORDS)
 
 
 @dataclass(frozen=True)

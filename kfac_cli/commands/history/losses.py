@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kfac_cli.commands.history.run import Run
-from kfac_cli.model.records import Records, is_best, is_held_out
+from kfac_cli.model.records import Records, is_best, is_held_out, is_sum
 from kfac_cli.numerics.divergence import LEAST_RISE
 from kfac_cli.sources.layouts import trainer_state
 from kfac_cli.sources.layouts.records import trainer_log
@@ -44,10 +44,11 @@ class Curves(NamedTuple):
 
     @property
     def judged(self) -> Series | None:
-        """The training loss, which overfitting does not raise, unless it is too short."""
-        if self.training and (len(self.training.steps) > 1 or not self.validation):
-            return self.training
-        return self.validation
+        """The training loss, which overfitting does not raise, unless it says too little."""
+        training = self.training
+        if training and len(training.steps) > 1 and not is_sum(training.name):
+            return training
+        return self.validation or training
 
 
 def later_log(sources: Sequence[Source], run: Run) -> Records:
@@ -83,7 +84,9 @@ def losses_by_checkpoint(run: Run) -> list[float | None]:
     """Return each checkpoint's loss, or None. All are of the kind that most checkpoints have."""
     saved = [_real_losses(x.records, x.step) for x in run.checkpoints]
     counts = Counter(name for losses in saved for name in losses)
-    name = max(counts, key=lambda name: (not is_best(name), counts[name]), default="")
+    name = max(
+        counts, key=lambda name: (not is_sum(name), not is_best(name), counts[name]), default=""
+    )
     return [losses.get(name) for losses in saved]
 
 
@@ -110,7 +113,9 @@ def curves_of(saved: Sequence[tuple[int, Records]]) -> Curves:
         if records.rate is not None and not records.rates:
             rates[step] = records.rate
     series = [_series(name, values) for name, values in by_name.items() if values]
-    series.sort(key=lambda one: (is_best(one.name), -len(one.steps), len(one.name)))
+    series.sort(
+        key=lambda one: (is_sum(one.name), is_best(one.name), -len(one.steps), len(one.name))
+    )
     training = next((one for one in series if not is_held_out(one.name)), None)
     validation = next((one for one in series if is_held_out(one.name)), None)
     moving_target = any(records.moving_target for _, records in saved)

@@ -9,6 +9,7 @@ import numpy as np
 
 from kfac_cli.commands.history.losses import Curves, Series, curves_of_run
 from kfac_cli.commands.history.run import Run
+from kfac_cli.model.records import is_sum
 from kfac_cli.numerics.divergence import WANDER, Excursion, excursions, is_back, is_gross
 
 # Overfitting is learning, and goes at learning's pace. It does not double the perplexity, and add a
@@ -92,7 +93,9 @@ def came_back(run: Run, at: int) -> bool | None:
 
 def _must_fall(series: Series, curves: Curves) -> bool:
     """Return whether the loss has a fixed target, and zero for a floor to measure it from."""
-    return not curves.moving_target and not any(-math.inf < x < 0 for x in series.values)
+    if curves.moving_target or is_sum(series.name):
+        return False
+    return not any(-math.inf < x < 0 for x in series.values)
 
 
 def _comparable(series: Series, curves: Curves) -> list[float]:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,11 @@ SETTINGS = re.compile(
 )
 
 
-class _ListWithNan(NotNumbers):
+@dataclass(frozen=True, kw_only=True)
+class ListWithNan(NotNumbers):
     """A list that is not judged, but is reported because it holds NaN."""
+
+    last: float  # its last number, which in a log of losses is the current one
 
     @property
     def reason(self) -> str:
@@ -93,4 +97,4 @@ def list_content(value: Any, path: str, number: Callable[[Any], Any]) -> Content
         is_array = named_as_factor or from_tolist or has_nan
     if is_array:
         return InMemory(array, UNNAMED)
-    return _ListWithNan("a list") if has_nan else None
+    return ListWithNan("a list", last=float(array.flat[-1])) if has_nan else None

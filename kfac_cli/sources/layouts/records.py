@@ -10,9 +10,10 @@ from statistics import median
 from typing import Any
 
 from kfac_cli.model.arrays import LazyArray
-from kfac_cli.model.records import Records, Setting, is_best, is_held_out, is_loss
+from kfac_cli.model.records import Records, Setting, is_best, is_held_out, is_loss, is_split, is_sum
 from kfac_cli.model.store import Store
 from kfac_cli.model.tree import Node
+from kfac_cli.sources.formats.lists import ListWithNan
 from kfac_cli.sources.layouts import trainer_state
 from kfac_cli.sources.layouts.nodes import numbered, whole_number
 
@@ -20,7 +21,7 @@ from kfac_cli.sources.layouts.nodes import numbered, whole_number
 RECORD_FILE = re.compile(r"(meta|metadata|metrics|train(ing)?_state)([-_.].*)?\.json", re.I)
 MOST_JSON_LEVELS = 4
 # Where a loop keeps its scores, if not at the top of a file.
-SCORE_GROUPS = "loop_state", "metrics", "meta", "metadata", "extra", "stats", "train_state"
+SCORE_GROUP = re.compile(r"loop_state|train_state|metrics|meta(data)?|extra|stats|history|logs?")
 # `epoch=3-val_loss=0.31.ckpt` and `epoch06-loss9.31.pt`. A whole number may be a step.
 LOSS_IN_NAME = re.compile(
     r"(?<![a-z])((?:(?:best|train|val|valid|eval|test)[-_]?)*)loss"
@@ -65,7 +66,7 @@ def records_in(store: Store) -> Records:
     logged = trainer_log(min(states, key=len)) if states else Records()
 
     losses = {**_loss_in_name(store.address.path), **dict(_losses(tree, tops)), **logged.losses}
-    names = sorted(losses, key=lambda name: (is_best(name), not is_held_out(name)))
+    names = sorted(losses, key=lambda name: (is_sum(name), is_best(name), not is_held_out(name)))
     skipped = [whole_number(node["skipped_steps"]) for node in tree.holding("skipped_steps")]
     rates = [node["param_groups/0/lr"].number for node in tree.holding("param_groups")]
     return replace(
@@ -129,11 +130,39 @@ def _losses(tree: Node, tops: Sequence[Node]) -> Iterator[tuple[str, float]]:
             finite = [loss for loss in window if math.isfinite(loss)]
             yield "train_loss", median(finite) if math.isfinite(window[-1]) else window[-1]
     for top in tops:
-        for group in (top, *(top[key] for key in SCORE_GROUPS)):
-            for node in group:
-                loss = _scalar(node) if is_loss(node.key) else None
-                if loss is not None:
-                    yield node.key, loss
+        yield from _losses_under(top, "")
+
+
+def _losses_under(group: Node, prefix: str) -> Iterator[tuple[str, float]]:
+    """Yield the losses in `group`, also those that lie as `train/loss` or `losses/train` do.
+
+    `prefix` is what the keys above it have said of them.
+    """
+    for node in group:
+        name = f"{prefix}{node.key}"
+        is_part = is_split(node.key)
+        is_named = is_loss(name) and (is_loss(node.key) or is_part)
+        loss = _current(node) if is_named else None
+        if loss is not None:
+            yield name, loss
+        elif SCORE_GROUP.fullmatch(node.key):
+            # A log may be a list, with an entry for each epoch.
+            entries = list(numbered(node))
+            yield from _losses_under(entries[-1] if entries else node, prefix)
+        elif is_part or is_loss(node.key):
+            yield from _losses_under(node, f"{name}/")
+
+
+def _current(node: Node) -> float | None:
+    """Return the node's one number, or the last of a list of them, or else None."""
+    content = node.content
+    if isinstance(content, ListWithNan):
+        return content.last
+    if isinstance(content, LazyArray) and content.ndim == 1 and content.size > 1:
+        content.name_as(node.label)
+        return float(content.read((slice(content.size - 1, content.size),)).item())
+    entries = list(numbered(node))
+    return _scalar(entries[-1] if entries else node)
 
 
 def _scalar(node: Node) -> float | None:

@@ -9,6 +9,7 @@ from kfac_cli.commands.history.losses import curves_of_run
 from kfac_cli.commands.history.rule import HistoryRule, Mark, RunCase, Sign
 from kfac_cli.commands.history.run import Run
 from kfac_cli.commands.history.setbacks import Kind, Setback, setbacks
+from kfac_cli.model.records import is_sum
 from kfac_cli.report.remarks import Message
 from kfac_cli.rules.rule import Need
 from kfac_cli.text import count
@@ -63,7 +64,11 @@ class Diverged(HistoryRule):
 
 def doubts(run: Run) -> Iterator[Message]:
     """Yield a note on each lasting rise of the loss that the records cannot judge."""
-    for setback in setbacks(curves_of_run(run)):
+    curves = curves_of_run(run)
+    if curves.judged and is_sum(curves.judged.name):
+        name = curves.judged.name
+        yield Message("note", f"{name} may be a sum over batches, so only NaN and Inf count in it.")
+    for setback in setbacks(curves):
         if setback.kind in DOUBTS:
             yield Message("note", f"{describe(setback)}. {DOUBTS[setback.kind]}")
 
