@@ -246,6 +246,29 @@ def test_updates_that_are_lost_to_rounding():
     assert story(run) == ("stalled", 100, None)
 
 
+def test_a_rate_that_float32_rounds_away():
+    assert story(adam_run(setting(lr=1e-11))) == ("stalled", 250, 200)
+    assert story(with_loss(adam_run(setting(lr=1e-11)), 1e-6)) == (None, None, 400)
+    last_steps = adam_run(setting(lr=1e-10), start=380, every=20)
+    assert story(last_steps) == (None, None, 400)
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        ([400], ("missing", 400, 350)),
+        ([300], ("missing", 300, 250)),
+        ([300, 350, 400], (None, None, 400)),
+    ],
+    ids=["the last", "one", "removed for good"],
+)
+def test_weights_alone_that_were_saved_in_part(steps, expected):
+    run = weights_alone(adam_run())
+    for step in steps:
+        del run[step]["model"]["fc3.weight"]
+    assert story(run) == expected
+
+
 def test_a_weight_that_moves_with_no_state():
     run = adam_run()
     for step in (350, 400):

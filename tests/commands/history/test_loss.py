@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import kfac_cli as k
 from kfac_cli.commands.history.losses import curves_of
@@ -307,3 +308,63 @@ def test_settings_have_no_paths_times_or_counters():
     found = records({"model": WEIGHT, "config": config, "skipped_steps": 2})
     assert found.settings == {"batch_size": 12, "data.mix": "web", "compile": True}
     assert found.skipped_steps == 2
+
+
+SAVED_AS = {
+    "a list": lambda losses: {"train_losses": losses},
+    "an array": lambda losses: {"loss_history": np.float32(losses)},
+    "a list in a history": lambda losses: {"history": {"loss": losses, "accuracy": losses}},
+    "a list of entries": lambda losses: {"logs": [{"loss": loss} for loss in losses]},
+    "a key with a slash": lambda losses: {"metrics": {"train/loss": losses[-1]}},
+    "by split": lambda losses: {"losses": {"train": losses[-1], "step": len(losses) ** 3}},
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+@pytest.mark.parametrize(
+    ("losses", "expected"),
+    [
+        (FALLING, HEALTHY),
+        (DIVERGING, (ERROR, 50, 40)),
+        (FALLING[:4] + [math.nan] * 4, (ERROR, 50, 40)),
+    ],
+)
+def test_the_ways_in_which_loops_keep_their_loss(form, losses, expected):
+    run = training()
+    for count, checkpoint in enumerate(run.values(), 1):
+        checkpoint.update(SAVED_AS[form](losses[:count]))
+    save_run("run", run)
+    result = k.history("run")
+    findings, first_bad, last_good = verdict(result)
+    assert (findings[:1], first_bad, last_good) == expected
+    assert [row["loss"] for row in result.rows[:4]] == pytest.approx(losses[:4])
+
+
+def test_a_running_sum_may_rise_but_not_be_nan():
+    assert verdict(judged(running_loss=DIVERGING)) == HEALTHY
+    assert verdict(judged(running_loss=FALLING[:4] + [math.nan] * 4)) == (ERROR, 50, 40)
+    assert verdict(judged(total_loss=FALLING, val_loss=DIVERGING)) == (ERROR, 50, 40)
+
+
+@pytest.mark.parametrize("length", [0, 100])
+def test_a_checkpoint_whose_record_was_cut_short_is_not_whole(length):
+    save_trainer_run(lambda stop: logged(sound, stop))
+    record = Path("run/checkpoint-80/trainer_state.json")
+    record.write_text(record.read_text()[:length])
+    result = k.history("run")
+    assert (result.passed, result.last_good) == (False, 70)
+    assert "a readable trainer_state.json" in result.errors[0]
+
+
+def test_a_checkpoint_without_the_index_of_its_shards_is_not_whole():
+    save_trainer_run(lambda stop: logged(sound, stop))
+    shard = "model-00001-of-00001.safetensors"
+    for step in range(10, 81, 10):
+        folder = Path(f"run/checkpoint-{step}")
+        save_file({"head.weight": np.full((2, 3), 100.0 + step)}, folder / shard)
+        if step < 80:
+            index = json.dumps({"weight_map": {"head.weight": shard}})
+            (folder / "model.safetensors.index.json").write_text(index)
+    result = k.history("run")
+    assert result.last_good == 70
+    assert "lacks model.safetensors.index.json" in result.errors[0]

@@ -13,6 +13,8 @@ from kfac_cli.commands.history.finding.grouping import Save, part_name
 from kfac_cli.commands.history.finding.names import OPTIMISER, parse
 from kfac_cli.commands.history.finding.steps import STEP_RECORD
 from kfac_cli.report.remarks import Message
+from kfac_cli.sources.formats.folders.sharded import INDEX
+from kfac_cli.sources.layouts.records import json_object
 from kfac_cli.text import count, some
 
 WEIGHTS = "the model's weights"
@@ -126,12 +128,16 @@ def _absent_files(saves: Sequence[Save]) -> dict[str, list[str]]:
     absent = defaultdict(list)
     for family in families.values():
         holders: defaultdict[str, set[int]] = defaultdict(set)
-        for at, save in enumerate(family):
-            for kind in _kinds_of(save):
-                holders[kind].add(at)
+        files = [_needed_files(save) for save in family]
+        for at, own in enumerate(files):
+            for kind, file in own.items():
+                # JSON that was cut short is of no more use than none.
+                if not file.is_record or json_object(file.path):
+                    holders[kind].add(at)
         for kind in sorted(holders):
             for at in _expected_at(holders[kind], len(family)) - holders[kind]:
-                absent[family[at].candidate.text].append(kind)
+                lack = f"a readable {kind}" if kind in files[at] else kind
+                absent[family[at].candidate.text].append(lack)
     return absent
 
 
@@ -155,9 +161,9 @@ def _expected_at(holders: set[int], total: int) -> set[int]:
     return expected
 
 
-def _kinds_of(save: Save) -> set[str]:
-    """Return the names of the files that it needs, with no step in them."""
-    kinds = set()
+def _needed_files(save: Save) -> dict[str, Item]:
+    """Return the files that it needs, by their names with no step in them."""
+    kinds = {}
     for item in save.items:
         if item.is_folder:
             prefix = f"{part_name(item)}/" if len(save.items) > 1 else ""
@@ -166,9 +172,9 @@ def _kinds_of(save: Save) -> set[str]:
                 inside = DEEPSPEED.sub("global_step", inside)
                 if file.name.is_marked or save.candidate.step in file.name.numbers:
                     inside = os.path.join(os.path.dirname(inside), _kind_of_file(file))
-                kinds.add(prefix + inside)
+                kinds[prefix + inside] = file
         elif _is_needed(item):
-            kinds.add(_kind_of_file(item))
+            kinds[_kind_of_file(item)] = item
     return kinds
 
 
@@ -179,4 +185,5 @@ def _kind_of_file(file: Item) -> str:
 
 def _is_needed(file: Item) -> bool:
     title = file.title
-    return file.is_array_file or bool(STEP_RECORD.fullmatch(title) or NEEDED.fullmatch(title))
+    is_listed = STEP_RECORD.fullmatch(title) or NEEDED.fullmatch(title) or INDEX.search(title)
+    return file.is_array_file or bool(is_listed)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kfac_cli.commands.history.rule import HistoryRule, Mark, RunCase, Sign
 from kfac_cli.commands.history.run import Run
-from kfac_cli.commands.history.tracks import Interval, Track
+from kfac_cli.commands.history.tracks import Interval, Point, Track
 from kfac_cli.rules.rule import Need
 from kfac_cli.text import some
 
@@ -16,7 +16,7 @@ class Missing(HistoryRule):
     It fires when a weight has changed since the checkpoint before, and the optimiser lists it with
     no state while others of its group have one. A weight that does not move is frozen, and needs
     none. It also fires when a checkpoint lacks a weight that the one before had, and its optimiser
-    still has as many states.
+    still has as many states. In a run of weights alone it fires unless they stay away for good.
 
     Why it matters: A resume starts those parameters' moments from nothing, with no warning.
 
@@ -34,6 +34,7 @@ class Missing(HistoryRule):
 
     def hits(self, subject: RunCase) -> Iterator[Sign]:
         yield from _lost_weights(subject.run)
+        yield from _partial_models(subject.run)
         # Some optimisers keep state for matrices alone, so a bias's peers are other biases.
         with_state = {
             (point.at, point.layer.group, track.is_matrix)
@@ -94,6 +95,40 @@ def _lost_weights(run: Run) -> Iterator[Sign]:
             yield Sign(
                 f"the model lacks {titles}, and the optimiser has as many states as before",
                 "The model was saved only in part.",
+                "Go back to the last good checkpoint.",
+                at=at,
+                after=at - 1,
+            )
+
+
+def _partial_models(run: Run) -> Iterator[Sign]:
+    """Yield a sign where a run of weights alone lacks some that were training a checkpoint before.
+
+    No optimiser says whether they were removed on purpose. That is taken to be so only where the
+    next checkpoint goes on without them.
+    """
+    if any(track.has_state for track in run.tracks):
+        return
+    saved: list[dict[Track, Point]] = [{} for _ in run.checkpoints]
+    for track in run.tracks:
+        for point in track.points:
+            if point.weight:
+                saved[point.at][track] = point
+    for at in range(1, len(saved)):
+        before, now = saved[at - 1], saved[at]
+        if not now or not now.keys() < before.keys():
+            continue
+        # Some formats keep only one of two weights that are tied.
+        kept = {before[track].weight_norm for track in now}
+        lost = [
+            track
+            for track, point in before.items()
+            if point.weight_norm not in kept and point.weight_moved is not False
+        ]
+        if lost and (at + 1 == len(saved) or any(track in saved[at + 1] for track in lost)):
+            yield Sign(
+                f"the model lacks {some((track.title for track in lost), 3)}",
+                "It was saved only in part, unless those were removed on purpose.",
                 "Go back to the last good checkpoint.",
                 at=at,
                 after=at - 1,

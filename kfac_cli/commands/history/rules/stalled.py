@@ -7,7 +7,7 @@ from kfac_cli.commands.history.counters import Count, highest_counts
 from kfac_cli.commands.history.losses import is_fitted
 from kfac_cli.commands.history.movement import Movement, finite_median, trained_matrices
 from kfac_cli.commands.history.rule import HistoryRule, Mark, RunCase, Sign
-from kfac_cli.commands.history.stillness import SUNK, TURNING, only_fades
+from kfac_cli.commands.history.stillness import IDLE, SUNK, TURNING, only_fades
 from kfac_cli.commands.history.tracks import Point
 from kfac_cli.numerics.precision import HALF
 
@@ -20,6 +20,10 @@ SKIPPED = 0.5
 SOME_SKIPPED = 0.03
 # Under this share of its peak, a rate is at the end of its schedule, where little need move.
 WINDING_DOWN = 0.1
+# No schedule spends this share of its steps at a rate that float32 rounds away.
+LONG_IDLE = 0.1
+# Nor does one cut its rate to this share in one interval.
+FALLEN_AWAY = 1e-3
 # An epsilon above this was chosen. The usual ones only guard against dividing by zero.
 CHOSEN_EPSILON = 1e-5
 # Weights that turn less than this in an interval have a cosine of over 0.995 with the last.
@@ -30,12 +34,11 @@ class Stalled(HistoryRule):
     """The run goes on, and its weights do not.
 
     It fires when every weight matrix is the same to the bit at two checkpoints, when the optimiser
-    skips half of an interval's steps, or when the loss scale falls under 1. It fires when nine in
-    ten entries of 16-bit weights are unchanged before the schedule's end, since the updates are
-    then lost to rounding. It fires when epsilon is above the root of nine in ten entries of the
-    second moments and the weights barely turn, or when no weight gets a gradient any more. A run
-    that has fitted its data looks like those two, so they need a loss that is not near zero, or an
-    epsilon that is large.
+    skips half of an interval's steps, or when the loss scale falls under 1. It fires when updates
+    are lost to rounding: nine in ten entries are unchanged, in 16-bit weights before the schedule's
+    end, or in wider ones for a tenth of the run. It fires when epsilon is above the root of nine in
+    ten entries of the second moments and the weights barely turn, or when no weight gets a gradient
+    any more. A run that has fitted its data looks like that, so a loss near zero excuses it.
 
     Why it matters: The steps cost what they did, and nothing is learned. The loss is flat, and may
     be taken for converged.
@@ -164,27 +167,49 @@ def _lost_scale(case: RunCase) -> Iterator[Sign]:
 def _rounded_away(case: RunCase, movement: Movement) -> Sign | None:
     weights = [new.weight for _, new in movement.intervals.values() if new.weight]
     unchanged = _unchanged(movement)
-    if unchanged < NEARLY_ALL or weights[0].dtype not in HALF:
-        return None
-    track, interval = next(iter(movement.intervals.items()))
-    peak = max(max(x.rate or 0.0, x.layer.settings.get("initial_lr", 0.0)) for x in track.points)
-    rates = [point.rate for point in interval if point.rate is not None]
-    if rates and min(rates) < WINDING_DOWN * peak:
+    if unchanged < NEARLY_ALL:
         return None
     # It began where most entries first stood still.
     first = movement.at
     while first - 1 in case.movements and _unchanged(case.movements[first - 1]) > 0.5:
         first -= 1
+    track, interval = next(iter(movement.intervals.items()))
+    peak = max(max(x.rate or 0.0, x.layer.settings.get("initial_lr", 0.0)) for x in track.points)
+    rates = [point.rate for point in interval if point.rate is not None]
+    dtype = weights[0].dtype
     # With no rate saved, these may be the last steps of a schedule.
+    is_sure = bool(rates)
+    if dtype in HALF:
+        if rates and min(rates) < WINDING_DOWN * peak:
+            return None
+        remedy = "Keep a float32 master copy, or round stochastically."
+    else:
+        # Sparse updates also leave most entries alone, but they turn the weight.
+        idle_steps = movement.end - case.movements[first].start
+        if (movement.change or 0.0) > IDLE or idle_steps < LONG_IDLE * movement.end:
+            return None
+        # Gradients also shrink as the data is fitted, and SGD's steps with them.
+        fitted = is_fitted(case.run, movement.at)
+        if fitted:
+            return None
+        is_sure = is_sure and (fitted is False or min(rates) < FALLEN_AWAY * peak)
+        remedy = "Check the learning rate and its schedule."
     return Sign(
         f"{unchanged:.0%} of the entries of most weights are those of step {movement.start}",
-        f"The updates are smaller than {weights[0].dtype}'s rounding, and are lost.",
-        "Keep a float32 master copy, or round stochastically.",
-        "error" if rates else "warning",
+        f"The updates are smaller than {dtype}'s rounding, and are lost.",
+        remedy,
+        "error" if is_sure else "warning",
         at=movement.at,
-        after=first - 2,
+        after=first - 1 if _rate_fell_away(case.movements[first]) else first - 2,
         marks=[Mark(*mark) for mark in movement.marks],
     )
+
+
+def _rate_fell_away(movement: Movement) -> bool:
+    """Return whether the rate all but vanished in the interval, so that its start was sound."""
+    old_rate = movement.typical(lambda interval: interval.old.rate) or 0.0
+    new_rate = movement.typical(lambda interval: interval.new.rate) or 0.0
+    return new_rate < FALLEN_AWAY * old_rate
 
 
 def _starved(case: RunCase, movement: Movement) -> Sign | None:
