@@ -30,6 +30,12 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(autouse=True)
+def no_terminal_width(monkeypatch):
+    """Reports wrap at COLUMNS, which would split the sentences that tests look for."""
+    monkeypatch.delenv("COLUMNS", raising=False)
+
+
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
@@ -74,7 +80,6 @@ class Result(NamedTuple):
 def kfac(capsys, tmp_path, monkeypatch):
     """Runs a command line in this process, in an empty folder. A string is split at spaces."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("COLUMNS", raising=False)
 
     def call(line, *more):
         return Result(run([*line.split(), *map(str, more)]), *capsys.readouterr())
