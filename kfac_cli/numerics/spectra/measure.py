@@ -14,7 +14,7 @@ from kfac_cli.numerics.finite import BadValues, bad_values
 from kfac_cli.numerics.norms import frobenius, is_moderate
 from kfac_cli.numerics.precision import EPS, float_type
 from kfac_cli.numerics.solvers import dense
-from kfac_cli.numerics.spectra import features
+from kfac_cli.numerics.spectra import features, hidden
 from kfac_cli.numerics.spectra.measurements import Bracket, Measurements
 from kfac_cli.numerics.spectra.profile import WEIGHT_ASYMMETRY, Profile, load_matrix
 
@@ -22,6 +22,8 @@ from kfac_cli.numerics.spectra.profile import WEIGHT_ASYMMETRY, Profile, load_ma
 SORTED = 2**18
 # Up to this asymmetry, a matrix may be a symmetric one that was once stored in a narrower type.
 WIDENED_ASYMMETRY = 2 * EPS["bfloat16"]
+# The smallest eigenvalue is right to this share of itself plus the damping.
+ACCURACY = 1e-6
 
 
 def measure(
@@ -70,8 +72,7 @@ def measure(
     # The solvers overwrite the matrix, and a second copy would double the memory. So what
     # follows reads it again, which few factors need.
     del matrix
-    if _hides_negative(array, measured):
-        measured = measured._replace(hidden_negative=True)
+    measured = _with_hidden_negative(array, measured, shift)
     if count or complete:
         measured = measured._replace(inertia=_inertia(array, measured))
     return measured
@@ -102,7 +103,11 @@ def measure_diagonal(
     if complete or array.size <= SORTED or values.min() < 0:
         values.sort()
         inertia = features.count_beyond(values, profile.floor)
-        return Measurements.of(profile, values)._replace(inertia=inertia)
+        measured = Measurements.of(profile, values)._replace(inertia=inertia)
+        if -profile.floor <= values[0] < 0:
+            found = hidden.find_hidden_entry(values, profile.precision, array.unit)
+            return measured._replace(hidden_floor=found.floor if found else None)
+        return measured
     return Measurements(profile, extremes=(float(values.min()), float(values.max())))
 
 
@@ -167,6 +172,9 @@ def _bound_extremes(matrix: Floats, profile: Profile, shift: float) -> Measureme
         # It must also be semi-definite on the scale of its other features.
         own_floors = profile.outliers.floor * features.excess(shifted.diagonal, profile.outliers)
         row_bounds = np.maximum(row_bounds, -own_floors / 2)
+    if profile.witness_level:
+        depths = hidden.least_depths(shifted.diagonal, profile.witness_level)
+        row_bounds = np.maximum(row_bounds, -depths / 2)
     if not shifted.factor(row_bounds):
         shifted.restore()
         return None
@@ -180,16 +188,35 @@ def _bound_extremes(matrix: Floats, profile: Profile, shift: float) -> Measureme
     return Measurements(profile, extremes=(low, norm), inner=inner)
 
 
-def _hides_negative(array: LazyArray, measured: Measurements) -> bool:
-    """Return whether large features raise the floor over an eigenvalue that is truly negative."""
+def _with_hidden_negative(array: LazyArray, measured: Measurements, shift: float) -> Measurements:
+    """Return `measured`, with a `hidden_floor` if large features hide a negative eigenvalue.
+
+    `shift` is the damping that it was measured for.
+    """
     profile = measured.profile
-    if not (profile.outliers and measured.extremes) or measured.inner:
-        return False
-    floor_without_outliers = max(profile.outliers.floor, profile.resolution)
-    if not -profile.floor <= measured.extremes[0] < -floor_without_outliers:
-        return False
-    matrix, _ = load_matrix(array, profile.precision)
-    return features.hides_negative(matrix, profile.outliers)
+    if not measured.extremes or measured.inner or measured.extremes[0] < -profile.floor:
+        return measured
+    smallest, largest = measured.extremes
+    if profile.outliers:
+        floor = max(profile.outliers.floor, profile.resolution)
+        if smallest < -floor and features.hides_negative(_reread(array, profile), profile.outliers):
+            return measured._replace(hidden_floor=floor)
+
+    level = profile.witness_level
+    error = profile.resolution + ACCURACY * shift
+    if not level or smallest - error >= -level / hidden.REACH:
+        return measured
+    found = hidden.find_hidden(_reread(array, profile), level, profile.precision, array.unit)
+    if found is None:
+        return measured
+    # Beside features that are large enough, even float64's solver gives rounding alone.
+    smallest = min(smallest, found.at_most) if smallest < -error else found.at_most
+    return measured._replace(extremes=(smallest, largest), hidden_floor=found.floor)
+
+
+def _reread(array: LazyArray, profile: Profile) -> Floats:
+    """Return a new float64 copy [n, n] of the matrix that has this `profile`."""
+    return load_matrix(array, profile.precision)[0]
 
 
 def _inertia(array: LazyArray, measured: Measurements) -> features.Inertia | None:
@@ -205,9 +232,8 @@ def _inertia(array: LazyArray, measured: Measurements) -> features.Inertia | Non
         float(values[0]), profile.largest_diagonal, profile.size, profile.precision
     ):
         return unscaled
-    matrix, _ = load_matrix(array, profile.precision)
     scaled, could_be_gram = features.scaled_inertia(
-        matrix, profile.precision, array.unit, profile.symmetric
+        _reread(array, profile), profile.precision, array.unit, profile.symmetric
     )
     if could_be_gram:
         return scaled

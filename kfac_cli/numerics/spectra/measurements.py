@@ -58,8 +58,9 @@ class Measurements(NamedTuple):
     inner: Bracket | None = None
     # Counted whatever the features' scales, if that was asked for and all eigenvalues are known.
     inertia: Inertia | None = None
-    # It has a negative eigenvalue beyond rounding, though within the floor that its outliers set.
-    hidden_negative: bool = False
+    # Set if it has a negative eigenvalue beyond rounding, within the floor that its large features
+    # raise. It is the floor on the scale of the others.
+    hidden_floor: float | None = None
 
     @classmethod
     def of(cls, profile: Profile, eigenvalues: Floats) -> "Measurements":
@@ -74,10 +75,7 @@ class Measurements(NamedTuple):
     @property
     def negative_floor(self) -> float:
         """How far below zero rounding can have moved an eigenvalue."""
-        profile = self.profile
-        if self.hidden_negative and profile.outliers:
-            return max(profile.outliers.floor, profile.resolution)
-        return profile.floor
+        return self.profile.floor if self.hidden_floor is None else self.hidden_floor
 
     def under(self, damping: Damping) -> Conditioning:
         """Return the conditioning of M + L I, for the L that `damping` gives this matrix."""

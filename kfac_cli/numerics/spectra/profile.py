@@ -13,6 +13,7 @@ from kfac_cli.numerics.finite import BadValues, bad_values
 from kfac_cli.numerics.norms import frobenius, ratio, skew_norm
 from kfac_cli.numerics.precision import RESOLUTION, float_type, noise_floor, symmetry_tolerance
 from kfac_cli.numerics.spectra.features import Outliers, find_outliers
+from kfac_cli.numerics.spectra.hidden import witness_level
 from kfac_cli.numerics.stats import ArrayStats
 
 # Above this asymmetry a square matrix is more likely a weight than a damaged factor.
@@ -33,6 +34,7 @@ class Profile(ArrayStats):
     dead_rows: tuple[int, ...] = ()  # those that are all zero
     largest_diagonal: float = math.nan
     outliers: Outliers | None = None
+    witness_level: float = 0.0  # the size of its small features, or 0 if it has too few features
 
     @property
     def size(self) -> int:
@@ -101,9 +103,8 @@ def load_matrix(
     if skew:
         symmetrize_in_place(matrix)
     outliers = find_outliers(matrix, precision, array.unit)
-    if outliers:
-        profile = replace(profile, outliers=outliers)
-    return matrix, profile
+    level = witness_level(matrix.diagonal(), precision, array.unit)
+    return matrix, replace(profile, outliers=outliers, witness_level=level)
 
 
 def _skew(matrix: Floats) -> float:

@@ -10,6 +10,7 @@ from kfac_cli.commands.check.wording import (
 )
 from kfac_cli.measuring.outliers import outliers_of
 from kfac_cli.numerics.precision import EPS, HALF
+from kfac_cli.numerics.spectra.hidden import REACH
 from kfac_cli.numerics.spectra.measurements import Status
 from kfac_cli.rules.rule import Hit, Need
 
@@ -18,7 +19,8 @@ class Indefinite(CheckRule[FactorCase]):
     """A factor has a negative eigenvalue.
 
     It fires when the least eigenvalue, with no damping, is below minus the noise floor: the most
-    that rounding to the factor's type can move an eigenvalue.
+    that rounding to the factor's type can move an eigenvalue. Large features raise that floor, so
+    the factor is also judged with them scaled down.
 
     Why it matters: A sum of outer products has none. Along that direction the update climbs the
     loss, and Cholesky fails.
@@ -44,9 +46,14 @@ class Indefinite(CheckRule[FactorCase]):
             f"smallest eigenvalue {undamped.low:.3g} beside a largest of {undamped.high:.3g}, and "
             f"{profile.precision} rounding explains {-case.measured.negative_floor:.2g}"
         )
-        if case.measured.hidden_negative:
+        is_hidden = case.measured.hidden_floor is not None
+        if is_hidden and profile.outliers:
             evidence += f" among its other features, as {outliers_of(profile)}"
+        elif is_hidden:
+            evidence += " among its small features"
         depth = -undamped.low / profile.frobenius
-        if profile.precision not in HALF and depth < 2 * EPS["bfloat16"]:
+        # No type's rounding reaches a fair share of the features' own size.
+        is_deep = is_hidden and 0 < profile.witness_level < REACH * -undamped.low
+        if profile.precision not in HALF and depth < 2 * EPS["bfloat16"] and not is_deep:
             return Hit(evidence, WIDENED, name_the_type(self.remedy), gravity=depth)
         return Hit(evidence, "A sum of outer products has no negative eigenvalue.", gravity=depth)
