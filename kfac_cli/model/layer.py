@@ -133,7 +133,11 @@ class Moments:
     master: Entry | None = None  # the weight itself, in a wider type
     counter: Entry | None = None  # the count of steps, where that is an array
     rest: tuple[Entry, ...] = ()  # arrays of which nothing is known
-    absent: str | None = None  # the key of a moment that its optimiser needs, and it lacks
+    # The next three say more of arrays that are also among those above.
+    peak: Entry | None = None  # Adamax's decaying maximum of the gradient's size
+    like_weight: tuple[Entry, ...] = ()  # those that are known to have the weight's shape
+    reduced: tuple[Entry, ...] = ()  # and those that have it with a length of 1 along one axis
+    absent: str | None = None  # the path of an array that its optimiser always keeps, and it lacks
     bound: Bound = Bound.UNKNOWN
     betas: tuple[float, float] | None = None  # the decays of the first and the second moment
     epsilon: float | None = None  # where it is known to be added to the root of the second

@@ -101,12 +101,17 @@ class MomentPair(NamedTuple):
 
 @np.errstate(all="ignore")
 def moment_pair(
-    first: LazyArray, second: LazyArray, limit: float | None, floor: float, level: float
+    first: LazyArray,
+    second: LazyArray,
+    limit: float | None,
+    floor: float,
+    level: float = 0.0,
+    is_root: bool = False,
 ) -> MomentPair:
     """Read m and v side by side.
 
     With a `limit`, an entry is in excess if m^2 > limit * (v + floor). `level` is for
-    `share_under`.
+    `share_under`. With `is_root`, `second` holds the root of v, and its stats are of that root.
     """
     tallies = _Tally(first), _Tally(second)
     excess = Excess()
@@ -116,6 +121,8 @@ def moment_pair(
     for (box, of_first), (_, of_second) in zip(first.scan(cuts), second.scan(cuts), strict=True):
         m = tallies[0].add(of_first, box)
         v = tallies[1].add(of_second, box)
+        if is_root:
+            v = v * v
         if limit is not None:
             excess = _with_excess(excess, m, v, limit, floor)
         # An odd stride does not fall into step with a width that is a power of two.
@@ -197,3 +204,15 @@ def moment_bound(beta1: float, beta2: float, steps: int | None) -> float:
         terms = math.expm1(min(steps * math.log(q), 700)) / (q - 1) if q else 1.0
     weight = 1 - beta2 if beta2 < 1 else 1.0
     return (1 - beta1) ** 2 * max(terms, 1.0) / weight
+
+
+def peak_bound(beta1: float, beta2: float) -> float:
+    """Return the C for which |m| <= C u, where u <- max(beta2 u, |g|) is Adamax's maximum.
+
+    The gradient of k steps ago is at most u / beta2^k, and m has (1 - beta1) beta1^k of it. So
+
+        C = (1 - beta1) / (1 - beta1 / beta2).
+
+    That is 1.009 for (0.9, 0.999). The sum has no limit unless beta1 < beta2.
+    """
+    return (1 - beta1) / (1 - beta1 / beta2) if beta1 < beta2 else math.inf

@@ -7,6 +7,7 @@ from kfac_cli.commands.check.arrays import array_cases, missing_cases
 from kfac_cli.commands.check.chart import check_chart
 from kfac_cli.commands.check.company import mark_company
 from kfac_cli.commands.check.derived import derived_cases
+from kfac_cli.commands.check.doubts import on_doubts
 from kfac_cli.commands.check.ekfac import corrected_cases, under_ekfac
 from kfac_cli.commands.check.excuses import excuse_zeros
 from kfac_cli.commands.check.factors import factor_cases
@@ -97,5 +98,7 @@ def _examine(
     cases = [*missing, *arrays, *factors, *derived, *layers]
     remarks += excuse_zeros(snapshots, factors)
     mark_company(cases)
-    cases += parameter_cases(parameters, factors, config)
+    of_parameters = parameter_cases(parameters, factors, config)
+    cases += of_parameters
+    remarks += on_doubts(snapshots, of_parameters)
     return Examined(snapshots, cases, remarks, under_ekfac=bool(ekfac))

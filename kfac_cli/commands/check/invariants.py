@@ -31,14 +31,16 @@ HALF_TRACE_RATIO = 3.0
 QUICK_BETA = 0.8
 
 
-def lacks_a_moment(case: ParameterCase) -> ArrayHit | None:
-    """Adam keeps both moments of a parameter, or neither."""
+def lacks_an_array(case: ParameterCase) -> ArrayHit | None:
+    """A parameter that has a state has every array that its optimiser always keeps for it."""
     moments = case.moments
-    if not (moments.absent and moments.judged):
+    arrays = [*moments.judged, *case.layer.entries, *moments.rest, moments.counter]
+    left = next(filter(None, arrays), None)
+    if not (moments.absent and left):
         return None
     evidence = f"it has no {moments.absent} beside it"
-    cause = "That was lost in saving, and Adam cannot take a step without it."
-    return ArrayHit(evidence, cause, array=moments.judged[0])
+    cause = "That was lost in saving, and the optimiser cannot take a step without it."
+    return ArrayHit(evidence, cause, array=left)
 
 
 def all_wiped(case: ParameterCase) -> ArrayHit | None:
@@ -53,19 +55,18 @@ def all_wiped(case: ParameterCase) -> ArrayHit | None:
 
 
 def wrong_shape(case: ParameterCase) -> ArrayHit | None:
-    """Adam's and SOAP's moments, and a master copy, have the shape of their weight."""
+    """A known optimiser's moments, and a master copy, have the shape of their weight."""
     moments = case.moments
-    entries = [moments.master]
-    if moments.bound in (Bound.BY_ENTRY, Bound.IN_SUM):
-        entries += [moments.first, moments.second]
-    own = [entry for entry in entries if entry]
+    own = [entry for entry in (moments.master, *moments.like_weight) if entry]
     cause = "It belongs to another parameter, or the model was changed after it was made."
-    weight = case.layer.weight
-    for entry in own:
-        shape = entry.array.shape
-        if weight and not _is_part_of(shape, weight.array.shape):
-            evidence = f"it is {dims(shape)}, and its weight {dims(weight.array.shape)}"
-            return ArrayHit(evidence, cause, array=entry)
+    if weight := case.layer.weight:
+        whole = weight.array.shape
+        for entry in (*own, *moments.reduced):
+            shape = entry.array.shape
+            fits = _is_reduced_from if entry in moments.reduced else _is_part_of
+            if not fits(shape, whole):
+                evidence = f"it is {dims(shape)}, and its weight {dims(whole)}"
+                return ArrayHit(evidence, cause, array=entry)
     for entry in own[1:]:
         if entry.array.size != own[0].array.size:
             evidence = (
@@ -87,6 +88,14 @@ def _is_part_of(shape: Shape, whole: Shape) -> bool:
     # Two or more ranks share one axis, so each has at most half of it, rounded up.
     cut = [(own, all_) for own, all_ in zip(shape, whole, strict=True) if own != all_]
     return len(cut) == 1 and cut[0][0] <= math.ceil(cut[0][1] / 2)
+
+
+def _is_reduced_from(shape: Shape, whole: Shape) -> bool:
+    """Return whether `shape` is a part of `whole`, once its axes of length 1 are filled out."""
+    if len(shape) != len(whole):
+        return True  # axes were merged first, and nothing says which
+    filled = tuple(all_ if own == 1 else own for own, all_ in zip(shape, whole, strict=True))
+    return _is_part_of(filled, whole)
 
 
 def negative_square(case: ParameterCase) -> ArrayHit | None:
@@ -172,6 +181,24 @@ def _first_beyond_trace(case: ParameterCase, first: Entry, norm: float) -> Array
     return ArrayHit(evidence, DAMAGED, array=first)
 
 
+def first_beyond_peak(case: ParameterCase) -> ArrayHit | None:
+    """Adamax's first moment averages the gradients of which `exp_inf` keeps the largest."""
+    first, peak = case.moments.first, case.moments.peak
+    stats = case.measured.finite(peak)
+    excess, m, square = case.measured.excess
+    if not (first and peak and stats and excess and case.measured.finite(first)):
+        return None
+    if not stats.peak:
+        evidence = f"it is all zeros, while the first moment reaches {abs(m):.3g}"
+        cause = "It was lost or reset, so the next step is divided by one gradient alone."
+        return ArrayHit(evidence, cause, array=peak)
+    evidence = (
+        f"in {excess} of {first.array.size} entries the first moment is beyond what exp_inf "
+        f"allows: in the worst it is {m:.3g}, and exp_inf {square**0.5:.3g}"
+    )
+    return ArrayHit(evidence, EITHER_DAMAGED, array=first)
+
+
 def lost_first(case: ParameterCase) -> ArrayHit | None:
     """A first moment that has seen a gradient takes hundreds of steps to decay to zero."""
     moments = case.moments
@@ -237,29 +264,43 @@ def unequal_traces(case: ParameterCase) -> ArrayHit | None:
 
 def moment_unlike_trace(case: ParameterCase) -> ArrayHit | None:
     """SOAP's second moment sums to the trace of its factors."""
-    second = case.measured.finite(case.moments.second)
-    schedule = case.layer.schedule
-    if not (
-        case.layer.laws.moment_sums_to_trace and case.moments.second and second and case.traces
-    ):
+    sums = _moment_and_trace(case)
+    if not (sums and case.moments.second):
         return None
-    ratio = _trace_ratio(case)
-    trace = max(case.traces.values())
-    lost = case.moments.second.array.size * underflow(case.moments, case.moments.second.array)
-    # The first gradient enters the factors alone, and may be a thousand times the later ones.
-    decay = schedule.decay or (case.moments.betas or (0, 1))[1]
+    total, trace, lost = sums
     # A counter that others share says nothing of how many gradients this parameter has had.
-    is_settled = decay ** (schedule.step or 0) < 1e-6 and schedule.shared_by == 1
-    is_too_large = second.total > ratio * (trace + lost)
-    is_too_small = is_settled and trace > 2 * ratio * (second.total + lost)
-    if not (is_too_large or is_too_small):
+    is_too_small = case.layer.schedule.shared_by == 1 and is_trace_too_large(case)
+    if not (is_too_small or total > _trace_ratio(case) * (trace + lost)):
         return None
     return ArrayHit(
-        f"it sums to {second.total:.4g}, and the trace of its factors is {trace:.4g}",
+        f"it sums to {total:.4g}, and the trace of its factors is {trace:.4g}",
         "Both average the same squared gradients, so one was rescaled, reset or taken from "
         "another layer or step.",
         array=case.moments.second,
     )
+
+
+def is_trace_too_large(case: ParameterCase) -> bool:
+    """Return whether the trace is beyond the second moment's sum, if each step gave a gradient."""
+    sums = _moment_and_trace(case)
+    if not sums:
+        return False
+    total, trace, lost = sums
+    schedule = case.layer.schedule
+    # The first gradient enters the factors alone, and may be a thousand times the later ones.
+    decay = schedule.decay or (case.moments.betas or (0, 1))[1]
+    is_settled = decay ** (schedule.step or 0) < 1e-6
+    return is_settled and trace > 2 * _trace_ratio(case) * (total + lost)
+
+
+def _moment_and_trace(case: ParameterCase) -> tuple[float, float, float] | None:
+    """Return the second moment's sum, the trace that must equal it, and what underflow may take."""
+    second = case.moments.second
+    stats = case.measured.finite(second)
+    if not (case.layer.laws.moment_sums_to_trace and second and stats and case.traces):
+        return None
+    lost = second.array.size * underflow(case.moments, second.array)
+    return stats.total, max(case.traces.values()), lost
 
 
 def _trace_ratio(case: ParameterCase) -> float:
@@ -293,7 +334,7 @@ def master_unlike_weight(case: ParameterCase) -> ArrayHit | None:
 
 # The plainest evidence comes first, since only one is reported for a parameter.
 LAWS: tuple[Callable[[ParameterCase], ArrayHit | None], ...] = (
-    lacks_a_moment,
+    lacks_an_array,
     all_wiped,
     wrong_shape,
     master_unlike_weight,
@@ -301,6 +342,7 @@ LAWS: tuple[Callable[[ParameterCase], ArrayHit | None], ...] = (
     lone_peak,
     unequal_traces,
     first_beyond_second,
+    first_beyond_peak,
     lost_first,
     moment_unlike_trace,
 )

@@ -37,15 +37,16 @@ def measure_parameters(
     selected: list[Parameter] = []
     jobs: dict[Entry, Job[MeasuredState]] = {}
     for snapshot in snapshots:
-        sizes = Counter(_optimiser(layer) for layer in snapshot.parameters if layer.moments)
+        sizes = Counter(optimiser_of(layer) for layer in snapshot.parameters if layer.moments)
         for layer in snapshot.parameters:
             if layer.moments is None:
                 continue
             moments = _selected(layer.moments, selection)
             has_curvature = any(map(selection.covers, layer.entries))
-            if not (moments.judged or moments.rest or has_curvature):
+            is_bare = moments.absent and moments.counter  # it has lost all but its counter
+            if not (moments.judged or moments.rest or has_curvature or is_bare):
                 continue
-            size = sizes[_optimiser(layer)]
+            size = sizes[optimiser_of(layer)]
             selected.append(Parameter(snapshot.source, layer, moments, MeasuredState(), size))
             if moments.judged:
                 lead = moments.judged[0]
@@ -74,6 +75,9 @@ def _selected(moments: Moments, selection: Selection) -> Moments:
         master=kept(moments.master),
         counter=kept(moments.counter),
         rest=tuple(filter(selection.covers, moments.rest)),
+        peak=kept(moments.peak),
+        like_weight=tuple(filter(selection.covers, moments.like_weight)),
+        reduced=tuple(filter(selection.covers, moments.reduced)),
     )
 
 
@@ -115,7 +119,7 @@ def _firsts_of_wiped(parameters: Sequence[Parameter]) -> set[Layer]:
     """Return the first parameter of each optimiser that is selected whole, and holds only zeros."""
     blank: defaultdict[tuple[str, str], list[Parameter]] = defaultdict(list)
     for parameter in filter(_is_blank_adam, parameters):
-        blank[parameter.source, _optimiser(parameter.layer)].append(parameter)
+        blank[parameter.source, optimiser_of(parameter.layer)].append(parameter)
     return {own[0].layer for own in blank.values() if len(own) == own[0].optimiser_size}
 
 
@@ -148,12 +152,12 @@ def stateless_cases(
         groups: defaultdict[str, list[Layer]] = defaultdict(list)
         for layer in snapshot.parameters:
             groups[layer.group].append(layer)
-        with_state = {_optimiser(layer) for layer in snapshot.parameters if layer.moments}
+        with_state = {optimiser_of(layer) for layer in snapshot.parameters if layer.moments}
         for layers in groups.values():
             stateless = [x for x in layers if x.moments is None and selection.covers(x)]
             if stateless:
                 first = stateless[0]
-                is_emptied = "beta1" in first.settings and _optimiser(first) not in with_state
+                is_emptied = "beta1" in first.settings and optimiser_of(first) not in with_state
                 yield StatelessCase(
                     source=snapshot.source,
                     name=first.name,
@@ -172,18 +176,18 @@ def on_optimisers(parameters: Sequence[Parameter]) -> Iterator[Remark]:
         by_source[parameter.source].append(parameter)
     for source, own in by_source.items():
         # A layout has spoken for every parameter of an optimiser in which it found curvature.
-        spoken_for = {_optimiser(x.layer) for x in own if x.layer.entries}
+        spoken_for = {optimiser_of(x.layer) for x in own if x.layer.entries}
         plain = [x for x in own if not x.layer.entries]
         for library in dict.fromkeys(x.layer.library for x in plain if x.layer.library):
             yield Recognised(source, library.name, library.action)
         unknown = [
-            x for x in plain if not x.layer.library and _optimiser(x.layer) not in spoken_for
+            x for x in plain if not x.layer.library and optimiser_of(x.layer) not in spoken_for
         ]
         if unknown:
             yield Message("note", f"{source}: {_not_tested(unknown)}")
 
 
-def _optimiser(layer: Layer) -> str:
+def optimiser_of(layer: Layer) -> str:
     """Return the path of the optimiser that `layer` belongs to."""
     return layer.group.partition("param_groups")[0]
 

@@ -68,6 +68,16 @@ def measure_state(moments: Moments, weight: Entry | None, steps: int | None) -> 
         state.stats = {first.name: pair.first, second.name: pair.second}
         state.excess = pair.excess
         state.share_under_epsilon = pair.share_under
+    if first and moments.peak and first.array.shape == moments.peak.array.shape:
+        pair = numerics.moment_pair(
+            first.array,
+            moments.peak.array,
+            limit=(MARGIN * numerics.peak_bound(*(moments.betas or LOOSE_BETAS))) ** 2,
+            floor=SMALLEST_NORMAL[float_type(moments.peak.array.dtype)] ** 2,
+            is_root=True,
+        )
+        state.stats |= {first.name: pair.first, moments.peak.name: pair.second}
+        state.excess = pair.excess
     if master and weight and master.array.shape == weight.array.shape:
         of_master, of_weight, distance = numerics.master_error(master.array, weight.array)
         state.stats |= {master.name: of_master, weight.name: of_weight}

@@ -5,10 +5,11 @@ parameter. No value is read. The ways of matching are in `naming/`.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from kfac_cli.sources.layouts.models import Model
 from kfac_cli.sources.layouts.naming.ordered import names_by_order, names_by_shape
+from kfac_cli.sources.layouts.naming.resized import before_resizing
 from kfac_cli.sources.layouts.naming.shapes import (
     GroupShapes,
     ModelShapes,
@@ -22,7 +23,7 @@ from kfac_cli.sources.layouts.naming.unordered import names_by_modules
 EXPERT = re.compile(r"(^|\.)experts\.\d+\.")
 
 
-def identify(models: Iterable[Model], groups: GroupShapes) -> Names:
+def identify(models: Sequence[Model], groups: GroupShapes) -> Names:
     """Return a name for each member of `groups` in turn, or None where it is in doubt.
 
     A state's shape may have neighbouring axes of its parameter merged. Where several of `models`
@@ -32,6 +33,9 @@ def identify(models: Iterable[Model], groups: GroupShapes) -> Names:
     in_any_order = []
     for model in models:
         shapes = model.parameter_shapes()
+        # Beside several models, a state that does not fit one is more likely another's.
+        if len(models) == 1:
+            shapes = before_resizing(shapes, groups, model.ordered) or shapes
         by_shape = names_by_shape(shapes, groups)
         if by_shape is None or not _has_every_shape(shapes, groups):
             continue

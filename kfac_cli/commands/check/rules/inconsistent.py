@@ -9,11 +9,12 @@ from kfac_cli.rules.rule import Hit
 class Inconsistent(CheckRule[ParameterCase]):
     """The arrays that an optimiser keeps for a parameter cannot all be right.
 
-    It tests laws that hold at every step, so it needs one file and no tuning. A second moment is
-    not negative, and no entry of a moment stands alone 1e8 times above the rest. A master copy
+    It tests laws that hold at every step, so it needs one file and no tuning. A state has every
+    array that its optimiser always keeps, and its moments have the weight's shape. A second moment
+    is not negative, and no entry of a moment stands alone 1e8 times above the rest. A master copy
     rounds to its weight. In Adam, the first moment squared is at most a known multiple of the
-    second, is not zero unless it had time to decay, and has the weight's shape. In Shampoo and
-    SOAP, the factors have equal traces. Each law has a margin for rounding, and those of one
+    second, and is not zero unless it had time to decay. Adamax's is held by its maximum. In Shampoo
+    and SOAP, the factors have equal traces. Each law has a margin for rounding, and those of one
     optimiser are tested only where its keys and settings identify it.
 
     Why it matters: The file loads and holds no NaN, and the run that resumes from it takes a wild

@@ -13,6 +13,7 @@ from kfac_cli.sources.layouts import optimiser
 from kfac_cli.sources.layouts.nodes import whole_number
 from kfac_cli.sources.layouts.optimisers import keys
 from kfac_cli.sources.layouts.optimisers.by_parameter import is_stacked
+from kfac_cli.sources.layouts.optimisers.required import absent_array
 from kfac_cli.sources.layouts.optimisers.saved import SavedParameter
 
 Entries = Mapping[LazyArray, Entry]
@@ -108,18 +109,23 @@ def _moments(parameter: SavedParameter, entries: Entries, curvature: set[Entry])
     }
     group = parameter.group
     betas = _betas(group)
-    bound = keys.bound_of(_method(parameter), parameter.state, has_betas=betas is not None)
+    method = _method(parameter)
+    bound = keys.bound_of(method, parameter.state, has_betas=betas is not None)
+    like_weight = keys.keys_like_weight(method, bound, parameter.state)
     moments = Moments(
         first=_first_of(keys.FIRST, by_key),
         second=_first_of(keys.SECOND, by_key),
         squares=tuple(by_key[key] for key in keys.SQUARES if key in by_key),
         master=_first_of(keys.MASTER, by_key),
         counter=_entry(parameter.step, entries),
+        peak=by_key.get("exp_inf") if method == keys.ADAMAX else None,
+        like_weight=tuple(by_key[key] for key in like_weight if key in by_key),
+        reduced=tuple(by_key[key] for key in keys.REDUCED if method and key in by_key),
+        absent=absent_array(parameter.state, group),
         bound=bound,
         betas=betas,
         epsilon=group["eps"].number if bound in (Bound.BY_ENTRY, Bound.IN_SUM) else None,
     )
-    moments = replace(moments, absent=keys.absent_moment(parameter.state, group))
     known = {*moments.judged, moments.counter}
     rest = tuple(x for x in everything if x not in known and x not in curvature)
     return replace(moments, rest=rest)

@@ -5,10 +5,11 @@ role that all of them agree on. More is claimed where keys and settings identify
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from kfac_cli.model.layer import Bound, Library
 from kfac_cli.model.tree import Node
+from kfac_cli.sources.layouts.nodes import axes_of
 
 # Where a state has several of one kind, the first that is listed counts.
 FIRST = "exp_avg", "filtered_grad", "momentum_buffer", "momentum", "mu", "trace"
@@ -36,6 +37,7 @@ KNOWN = frozenset({*FIRST, *SECOND, *SQUARES, *MASTER})
 IN_CHAIN = re.compile(r"\w*?_(?P<key>exp_avg_sq|exp_avg|momentum)_\d+")
 
 ADAM = "Adam"
+ADAMAX = "Adamax"
 MUON = "Muon"
 DION = "Dion"
 ADAM_KEYS = {"exp_avg", "exp_avg_sq"}
@@ -45,12 +47,16 @@ TORCH_METHODS: tuple[tuple[str, set[str], tuple[str, ...]], ...] = (
     ("SGD", set(), ("dampening", "nesterov")),
     ("RMSprop", {"square_avg"}, ("alpha", "centered")),
     ("RMSprop", {"square_avg", "momentum_buffer"}, ("alpha", "centered")),
+    ("RMSprop", {"square_avg", "grad_avg"}, ("alpha", "centered")),
+    ("RMSprop", {"square_avg", "grad_avg", "momentum_buffer"}, ("alpha", "centered")),
     ("Adagrad", {"sum"}, ("lr_decay",)),
     ("Adadelta", {"square_avg", "acc_delta"}, ("rho",)),
-    ("Adamax", {"exp_avg", "exp_inf"}, ("betas",)),
+    (ADAMAX, {"exp_avg", "exp_inf"}, ("betas",)),
     ("Adafactor", {"row_var", "col_var"}, ("beta2_decay",)),
     ("Adafactor", {"variance"}, ("beta2_decay",)),
 )
+# Adafactor and NorMuon average these along one axis of the weight, which keeps a length of 1.
+REDUCED = "row_var", "col_var", "variance_neuron"
 # Every setting that the Adams of PyTorch, Apex, DeepSpeed, Hugging Face and Megatron save. An
 # optimiser with a setting of its own may differ in any way.
 ADAM_SETTINGS = re.compile(
@@ -90,20 +96,13 @@ def method_of(keys: Collection[str], group: Node) -> str | None:
 
 
 def _is_adam(arrays: set[str], settings: set[str]) -> bool:
-    if arrays - {"max_exp_avg_sq", "mu_product"} != ADAM_KEYS:
-        return False
+    return arrays - {"max_exp_avg_sq", "mu_product"} == ADAM_KEYS and has_adam_settings(settings)
+
+
+def has_adam_settings(settings: Collection[str]) -> bool:
+    """Return whether a group with these `settings` is from a library with Adam's own arithmetic."""
     has_no_others = all(ADAM_SETTINGS.fullmatch(setting) for setting in settings)
-    return has_no_others and "betas" in settings and not settings.isdisjoint(ADAM_MARKS)
-
-
-def absent_moment(keys: Collection[str], group: Node) -> str | None:
-    """Return the key of the one moment that a state of PyTorch's Adam lacks, if it lacks one."""
-    own = set(keys) - {"step", "max_exp_avg_sq", *MASTER}
-    settings = set(group.children)
-    # Only `amsgrad` tells it from kin that keep a single moment.
-    if own and own < ADAM_KEYS and "amsgrad" in settings and _is_adam(ADAM_KEYS, settings):
-        return min(ADAM_KEYS - own)
-    return None
+    return has_no_others and "betas" in settings and any(x in settings for x in ADAM_MARKS)
 
 
 def _is_muon(arrays: set[str], settings: set[str]) -> bool:
@@ -111,6 +110,21 @@ def _is_muon(arrays: set[str], settings: set[str]) -> bool:
         return True
     is_bare = "momentum" in settings and settings <= BARE_MUON_SETTINGS
     return is_bare and arrays == {"momentum_buffer"}
+
+
+def keys_like_weight(method: str | None, bound: Bound, state: Mapping[str, Node]) -> list[str]:
+    """Return the keys of `state` whose arrays are known to have the shape of its weight."""
+    if bound in (Bound.BY_ENTRY, Bound.IN_SUM):
+        known = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"]
+    elif method in (MUON, DION):
+        # nanochat and its kin stack the momenta of a whole group, as [c, m, n].
+        momenta = "momentum_buffer", "momentum"
+        known = [key for key in momenta if key in state and axes_of(state[key]) != 3]
+    elif "q_sides" in state:  # SPlus
+        known = ["momentum", "ema"]
+    else:
+        known = sorted({key for name, own, _ in TORCH_METHODS if name == method for key in own})
+    return [key for key in known if key in state and key not in REDUCED]
 
 
 def library_of(method: str) -> Library:
