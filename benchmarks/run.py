@@ -288,7 +288,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where inputs are made and kept")
     parser.add_argument("jobs", nargs="*", help=f"of {', '.join(EVERY)}".replace("%", "%%"))
     parser.add_argument("--turns", type=int, default=2)
-    parser.add_argument("--large", action="store_true", help="run the large jobs (5 GB)")
+    parser.add_argument("--large", action="store_true", help="run the large jobs (7 GB)")
     parser.add_argument("--scale", action="store_true", help="run the ten-times jobs (11 GB)")
     parser.add_argument("--keep", action="store_true", help="keep the inputs for the next run")
     options = parser.parse_args()
