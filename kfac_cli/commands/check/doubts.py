@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from kfac_cli.commands.check.invariants import is_trace_too_large, wrong_shape
+from kfac_cli.commands.check.invariants.structure import wrong_shape
+from kfac_cli.commands.check.invariants.traces import is_trace_too_large
 from kfac_cli.commands.check.parameters import optimiser_of
 from kfac_cli.commands.check.subjects import ParameterCase
 from kfac_cli.model.snapshot import Snapshot

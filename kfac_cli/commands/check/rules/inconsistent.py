@@ -1,9 +1,26 @@
 """The rule `inconsistent`."""
 
-from kfac_cli.commands.check.invariants import LAWS
-from kfac_cli.commands.check.rule import CheckRule
+from collections.abc import Callable
+
+from kfac_cli.commands.check.invariants import moments, structure, traces
+from kfac_cli.commands.check.rule import ArrayHit, CheckRule
 from kfac_cli.commands.check.subjects import ParameterCase
 from kfac_cli.rules.rule import Hit
+
+# The plainest evidence comes first, since only one is reported for a parameter.
+LAWS: tuple[Callable[[ParameterCase], ArrayHit | None], ...] = (
+    structure.lacks_an_array,
+    moments.all_wiped,
+    structure.wrong_shape,
+    structure.master_unlike_weight,
+    moments.negative_square,
+    moments.lone_peak,
+    traces.unequal_traces,
+    moments.first_beyond_second,
+    moments.first_beyond_peak,
+    moments.lost_first,
+    traces.moment_unlike_trace,
+)
 
 
 class Inconsistent(CheckRule[ParameterCase]):

@@ -1,19 +1,12 @@
-"""What holds among a healthy parameter's arrays. Each function returns a hit if its law is broken.
-
-Corruption is off by orders of magnitude, so each law has a margin that covers rounding, and the
-optimisers that share a key and differ in its meaning.
-"""
+"""The values that an average of gradients, or of their squares, can have."""
 
 import math
-from collections.abc import Callable
 
 from kfac_cli.commands.check.rule import ArrayHit
 from kfac_cli.commands.check.state import HUGE, allowed_ratio, underflow
 from kfac_cli.commands.check.subjects import ParameterCase
-from kfac_cli.model.arrays import Shape
 from kfac_cli.model.layer import Bound, Entry
-from kfac_cli.numerics.precision import EPS, HALF, SMALLEST_NORMAL, float_type
-from kfac_cli.text import dims
+from kfac_cli.numerics.precision import SMALLEST_NORMAL, float_type
 
 DAMAGED = "The array was damaged or overwritten, or belongs to another parameter."
 EITHER_DAMAGED = "One of the two moments was damaged, or belongs to another parameter."
@@ -23,24 +16,8 @@ OVERFLOWING = 2.0**64
 # a moment is near 1, and reaches 1 / epsilon only in the few entries whose v was still zero.
 SCALED_RMS = 100
 SCALED_PEAK = 1e6
-# The most that one of two equal traces may be of the other. Products in 16 bits account for a few
-# percent. A running average that is stored in 16 bits drops small terms, and drifts further.
-TRACE_RATIO = 1.25
-HALF_TRACE_RATIO = 3.0
 # Where beta1 is not saved: the least that is in common use, and so the quickest decay.
 QUICK_BETA = 0.8
-
-
-def lacks_an_array(case: ParameterCase) -> ArrayHit | None:
-    """A parameter that has a state has every array that its optimiser always keeps for it."""
-    moments = case.moments
-    arrays = [*moments.judged, *case.layer.entries, *moments.rest, moments.counter]
-    left = next(filter(None, arrays), None)
-    if not (moments.absent and left):
-        return None
-    evidence = f"it has no {moments.absent} beside it"
-    cause = "That was lost in saving, and the optimiser cannot take a step without it."
-    return ArrayHit(evidence, cause, array=left)
 
 
 def all_wiped(case: ParameterCase) -> ArrayHit | None:
@@ -52,50 +29,6 @@ def all_wiped(case: ParameterCase) -> ArrayHit | None:
         "The state was saved before it was gathered or loaded, or no gradient has ever come.",
         array=case.moments.second,
     )
-
-
-def wrong_shape(case: ParameterCase) -> ArrayHit | None:
-    """A known optimiser's moments, and a master copy, have the shape of their weight."""
-    moments = case.moments
-    own = [entry for entry in (moments.master, *moments.like_weight) if entry]
-    cause = "It belongs to another parameter, or the model was changed after it was made."
-    if weight := case.layer.weight:
-        whole = weight.array.shape
-        for entry in (*own, *moments.reduced):
-            shape = entry.array.shape
-            fits = _is_reduced_from if entry in moments.reduced else _is_part_of
-            if not fits(shape, whole):
-                evidence = f"it is {dims(shape)}, and its weight {dims(whole)}"
-                return ArrayHit(evidence, cause, array=entry)
-    for entry in own[1:]:
-        if entry.array.size != own[0].array.size:
-            evidence = (
-                f"it is {dims(entry.array.shape)}, and {own[0].name} {dims(own[0].array.shape)}"
-            )
-            return ArrayHit(evidence, cause, array=entry)
-    return None
-
-
-def _is_part_of(shape: Shape, whole: Shape) -> bool:
-    """Return whether `shape` is `whole` with axes merged, or one rank's share of it."""
-    size = math.prod(shape)
-    if size == math.prod(whole):
-        return shape == whole or len(shape) != len(whole)
-    if len(shape) == 1 and len(whole) > 1:
-        return size < math.prod(whole)
-    if len(shape) != len(whole):
-        return False
-    # Two or more ranks share one axis, so each has at most half of it, rounded up.
-    cut = [(own, all_) for own, all_ in zip(shape, whole, strict=True) if own != all_]
-    return len(cut) == 1 and cut[0][0] <= math.ceil(cut[0][1] / 2)
-
-
-def _is_reduced_from(shape: Shape, whole: Shape) -> bool:
-    """Return whether `shape` is a part of `whole`, once its axes of length 1 are filled out."""
-    if len(shape) != len(whole):
-        return True  # axes were merged first, and nothing says which
-    filled = tuple(all_ if own == 1 else own for own, all_ in zip(shape, whole, strict=True))
-    return _is_part_of(filled, whole)
 
 
 def negative_square(case: ParameterCase) -> ArrayHit | None:
@@ -241,108 +174,3 @@ def _can_have_decayed(square: float, betas: tuple[float, float], dtype: str, ste
     idle = fall / rate
     log_square_then = math.log(square) - idle * math.log(beta2)
     return idle <= steps and log_square_then < math.log(HUGE)
-
-
-def unequal_traces(case: ParameterCase) -> ArrayHit | None:
-    """Each of Shampoo's and SOAP's factors has the trace that the squared gradients sum to."""
-    if not case.layer.laws.equal_traces or len(case.traces) < 2:
-        return None
-    small, *_, large = sorted(case.traces, key=case.traces.__getitem__)
-    # What is left of the large one's start, and what the small one's terms lost to underflow.
-    width = large.array.shape[-1]
-    lost = width * small.array.shape[-1] * underflow(case.moments, small.array)
-    slack = case.layer.laws.start * width + lost
-    if case.traces[large] <= _trace_ratio(case) * (abs(case.traces[small]) + slack):
-        return None
-    return ArrayHit(
-        f"its trace is {case.traces[large]:.4g}, and that of {small.name} {case.traces[small]:.4g}",
-        "Both sum the same squared gradients, so one was rescaled, reset or taken from another "
-        "layer or step.",
-        array=large,
-    )
-
-
-def moment_unlike_trace(case: ParameterCase) -> ArrayHit | None:
-    """SOAP's second moment sums to the trace of its factors."""
-    sums = _moment_and_trace(case)
-    if not (sums and case.moments.second):
-        return None
-    total, trace, lost = sums
-    # A counter that others share says nothing of how many gradients this parameter has had.
-    is_too_small = case.layer.schedule.shared_by == 1 and is_trace_too_large(case)
-    if not (is_too_small or total > _trace_ratio(case) * (trace + lost)):
-        return None
-    return ArrayHit(
-        f"it sums to {total:.4g}, and the trace of its factors is {trace:.4g}",
-        "Both average the same squared gradients, so one was rescaled, reset or taken from "
-        "another layer or step.",
-        array=case.moments.second,
-    )
-
-
-def is_trace_too_large(case: ParameterCase) -> bool:
-    """Return whether the trace is beyond the second moment's sum, if each step gave a gradient."""
-    sums = _moment_and_trace(case)
-    if not sums:
-        return False
-    total, trace, lost = sums
-    schedule = case.layer.schedule
-    # The first gradient enters the factors alone, and may be a thousand times the later ones.
-    decay = schedule.decay or (case.moments.betas or (0, 1))[1]
-    is_settled = decay ** (schedule.step or 0) < 1e-6
-    return is_settled and trace > 2 * _trace_ratio(case) * (total + lost)
-
-
-def _moment_and_trace(case: ParameterCase) -> tuple[float, float, float] | None:
-    """Return the second moment's sum, the trace that must equal it, and what underflow may take."""
-    second = case.moments.second
-    stats = case.measured.finite(second)
-    if not (case.layer.laws.moment_sums_to_trace and second and stats and case.traces):
-        return None
-    lost = second.array.size * underflow(case.moments, second.array)
-    return stats.total, max(case.traces.values()), lost
-
-
-def _trace_ratio(case: ParameterCase) -> float:
-    dtypes = [entry.array.dtype for entry in (*case.traces, *case.moments.judged)]
-    if case.settings.precision in HALF or any(dtype in HALF for dtype in dtypes):
-        return HALF_TRACE_RATIO
-    return TRACE_RATIO
-
-
-def master_unlike_weight(case: ParameterCase) -> ArrayHit | None:
-    """A master copy rounds to its weight."""
-    master = case.moments.master
-    weight = case.measured.finite(case.layer.weight)
-    distance = case.measured.master_distance
-    if not (master and weight and distance and case.measured.finite(master)):
-        return None
-    # The weight may have been widened for saving, so the coarsest usual type sets the limit.
-    eps = max(EPS[float_type(weight.dtype)], EPS["bfloat16"])
-    lost = math.sqrt(master.array.size) * SMALLEST_NORMAL["float16"] * EPS["float16"]
-    if distance <= 2 * eps * weight.frobenius + lost:
-        return None
-    share = distance / weight.frobenius if weight.frobenius else math.inf
-    amount = f"{share:.0%}" if share < 10 else f"{share:.3g} times its norm"
-    return ArrayHit(
-        f"the master copy is {amount} off its weight, and rounding explains {eps:.1%}",
-        "It was saved out of place, or the weight was changed without it. The next step will "
-        "replace the weight with it.",
-        array=master,
-    )
-
-
-# The plainest evidence comes first, since only one is reported for a parameter.
-LAWS: tuple[Callable[[ParameterCase], ArrayHit | None], ...] = (
-    lacks_an_array,
-    all_wiped,
-    wrong_shape,
-    master_unlike_weight,
-    negative_square,
-    lone_peak,
-    unequal_traces,
-    first_beyond_second,
-    first_beyond_peak,
-    lost_first,
-    moment_unlike_trace,
-)
