@@ -85,7 +85,7 @@ def hides_negative(matrix: Floats, outliers: Outliers) -> bool:
     It is overwritten. Small features are not scaled up, since a dead one's entries may be a
     solver's rounding alone.
     """
-    _divide(matrix, np.sqrt(excess(matrix.diagonal(), outliers)))
+    divide_features(matrix, np.sqrt(excess(matrix.diagonal(), outliers)))
     return bool(dense.all_eigenvalues(matrix)[0] < -outliers.floor)
 
 
@@ -116,7 +116,7 @@ def scaled_inertia(
     least = SMALLEST_NORMAL[precision] * unit
     is_live = np.asarray(matrix.any(axis=1))
     scales = _scales(matrix, is_live, least)
-    _divide(matrix, scales)
+    divide_features(matrix, scales)
     could_be_gram = bool(max(matrix.max(), -matrix.min()) <= NO_GRAM)
     floor = noise_floor(matrix, frobenius(matrix), precision, unit=0.0)
     if precision in HALF:
@@ -149,7 +149,7 @@ def _scales(matrix: Floats, is_live: Array, least: float) -> Floats:
     return scales
 
 
-def _divide(matrix: Floats, scales: Floats) -> None:
+def divide_features(matrix: Floats, scales: Floats) -> None:
     """Replace each M_ij of `matrix` [n, n] by M_ij / (scales_i * scales_j)."""
     matrix /= scales[:, None]
     matrix /= scales

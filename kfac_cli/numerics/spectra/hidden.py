@@ -14,6 +14,7 @@ from kfac_cli.model.arrays import Floats
 from kfac_cli.numerics.norms import frobenius
 from kfac_cli.numerics.precision import SMALLEST_NORMAL, noise_floor
 from kfac_cli.numerics.solvers import dense
+from kfac_cli.numerics.spectra.features import divide_features
 
 # The witnesses that each negative eigenvalue needs. Of 11 signs that fall at random, at most one
 # is negative 12 times in 2,048.
@@ -56,9 +57,7 @@ def find_hidden(matrix: Floats, level: float, precision: str, unit: float) -> Hi
     drown it in the solver. `matrix` is overwritten.
     """
     sound = _with_all_digits(matrix.diagonal(), precision, unit)
-    shrink = np.sqrt(level / np.maximum(np.abs(matrix.diagonal()), level))
-    matrix *= shrink[:, None]
-    matrix *= shrink
+    divide_features(matrix, np.sqrt(np.maximum(np.abs(matrix.diagonal()), level) / level))
     rounding = noise_floor(matrix, frobenius(matrix), precision, unit)
     floor = max(rounding, level / REACH)
     if _is_cleared(matrix, floor):
