@@ -118,7 +118,8 @@ RANK = """
     rank = int(sys.argv[1])
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
-    group = {"store": torch.distributed.FileStore("store", 2), "rank": rank, "world_size": 2}
+    store = torch.distributed.FileStore("store", 2)
+    group = {"store": store, "rank": rank, "world_size": 2}
     torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=100), **group)
     for options in {}, {"find_unused_parameters": True}, {"static_graph": True}:
         torch.manual_seed(0)
@@ -136,7 +137,14 @@ RANK = """
             model(x).square().mean().backward()
             assert torch.allclose(plain.weight.grad, expected, atol=1e-6), (options, step)
     torch.save(inputs, f"inputs{rank}.pt")
-    torch.distributed.destroy_process_group()
+
+    # Gloo's threads outlive destroy_process_group(). One that asks for the GIL while Python shuts
+    # down aborts the process, with or without kfac. So leave without a shutdown, once the other
+    # rank no longer needs this one's connection.
+    store.set(f"done{rank}", "yes")
+    store.wait(["done0", "done1"], datetime.timedelta(seconds=100))
+    sys.stdout.flush()
+    os._exit(0)
 """
 
 
