@@ -23,7 +23,7 @@ class Role(Enum):
 
     WEIGHT = auto()
     STATE = auto()  # an optimiser's
-    SETTING = auto()  # an optimiser's, such as its learning rate. Inf stands for no limit
+    SETTING = auto()  # an optimiser's, such as its learning rate
     CONSTANT = auto()  # a mask or a trainer's bookkeeping, where Inf is meant
     UNKNOWN = auto()
 

@@ -46,7 +46,7 @@ def array_cases(
             if entry.key in read:
                 bad_values[entry] = read[entry.key]
             else:
-                run = partial(unmeant_values, entry.array, entry.role)
+                run = partial(unmeant_values, entry)
                 jobs[entry] = Job(run, entry.array.label)
         # Beside an optimiser, the last line counts them: a model's weights need no excuse.
         if not snapshot.parameters:

@@ -57,11 +57,7 @@ class FactorCases:
         profile = measured.profile
         source, name = entry.key
         settings = self.settings[factor]
-        is_mask = (
-            layer.presumed
-            and profile.bad.total
-            and not unmeant_values(entry.array, entry.role).total
-        )
+        is_mask = layer.presumed and profile.bad.total and not unmeant_values(entry).total
         if is_mask:
             return ArrayCase(
                 source=source, name=name, settings=settings, dtype=profile.dtype, bad=BadValues()

@@ -252,7 +252,7 @@ class _Reader:
                 rest.add(entry)
                 found = self._fingerprint(entry, entry.model_name, digested=False)
                 if found.bad.total:
-                    bad = unmeant_values(entry.array, entry.role)
+                    bad = unmeant_values(entry)
                     self.fingerprints[entry] = replace(found, bad=bad)
         return rest
 

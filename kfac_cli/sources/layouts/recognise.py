@@ -20,7 +20,6 @@ from kfac_cli.sources.layouts import flattened, plain
 from kfac_cli.sources.layouts.global_step import global_step
 from kfac_cli.sources.layouts.hessians import symmetric_weight_notes
 from kfac_cli.sources.layouts.leftovers import leftovers
-from kfac_cli.sources.layouts.nan_settings import nan_settings
 from kfac_cli.sources.layouts.narrowing import names_only_stored_form, narrowed
 from kfac_cli.sources.layouts.optimisers import by_parameter
 from kfac_cli.sources.layouts.optimisers.attaching import with_parameters
@@ -28,6 +27,7 @@ from kfac_cli.sources.layouts.optimisers.finding import Optimisers, find_optimis
 from kfac_cli.sources.layouts.reader import Layout, LayoutReader, Taken
 from kfac_cli.sources.layouts.records import records_in
 from kfac_cli.sources.layouts.settings import settings_in
+from kfac_cli.sources.layouts.spoilt_settings import spoilt_settings
 from kfac_cli.sources.layouts.weights import with_weights
 from kfac_cli.spelling import option
 from kfac_cli.text import count, natural, some
@@ -191,7 +191,7 @@ def _whole_snapshot(store: Store, dumps: list[_Dump], optimisers: Optimisers) ->
     left = leftovers(store, readers, [*entries, *problems], optimisers.model_names())
     problems += left.problems
     roots = [(dump.library.name, dump.reader.root) for dump in dumps]
-    spoilt = nan_settings(store, [reader.root for reader in readers], optimisers.parameters)
+    spoilt = spoilt_settings(store, [reader.root for reader in readers], optimisers.parameters)
     return Snapshot(
         store.address,
         libraries=tuple(dict.fromkeys(dump.library for dump in dumps)),

@@ -24,9 +24,10 @@ class NonFinite(CheckRule[Scanned]):
     """An array holds NaN, or an Inf that is not meant.
 
     Every selected array is searched, and so are an optimiser's settings. Inf is meant in an
-    attention mask and in a trainer's bookkeeping, such as a best loss so far. NaN is never meant.
-    A cause is named only where the file shows one: a run that diverges spoils several arrays, and
-    an expert that saw no token in calibration spoils only its own scale.
+    attention mask, in a limit such as `max_grad_norm`, and in a trainer's bookkeeping, such as a
+    best loss so far. NaN is never meant. A cause is named only where the file shows one: a run that
+    diverges spoils several arrays, and an expert that saw no token in calibration spoils only its
+    own scale.
 
     Why it matters: One such value spreads to the whole update, and makes `eigh` or Cholesky fail
     with a message that names no layer.

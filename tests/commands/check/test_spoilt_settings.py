@@ -1,4 +1,4 @@
-"""An optimiser's setting that is NaN fails, though it is a plain number and no array."""
+"""An optimiser's setting that is NaN or Inf fails, though it is a plain number and no array."""
 
 import math
 import pickle
@@ -32,6 +32,11 @@ def findings(checkpoint):
         ("lr", np.array(math.nan)),
         ("eps", math.nan),
         ("betas", (0.9, math.nan)),
+        ("max_grad_norm", math.nan),
+        ("lr", math.inf),
+        ("lr", np.array(math.inf)),
+        ("weight_decay", -math.inf),
+        ("eps", math.inf),
     ],
 )
 def test_a_group_s_setting(kfac, optimiser, key, value):
@@ -46,6 +51,12 @@ def test_a_group_s_setting(kfac, optimiser, key, value):
     assert kfac("check c.pkl --exclude", name).code == 0
 
 
+def test_an_infinite_beta(kfac):
+    checkpoint = adamw()
+    checkpoint["optimizer"]["param_groups"][0]["betas"] = (math.inf, 0.999)
+    assert findings(checkpoint) == [("non-finite", "optimizer/param_groups/0/betas/0")]
+
+
 def test_a_setting_in_a_state_names_its_parameter():
     checkpoint = soap()
     checkpoint["optimizer"]["state"][1]["shampoo_beta"] = math.nan
@@ -53,20 +64,24 @@ def test_a_setting_in_a_state_names_its_parameter():
     assert (finding.rule, finding.layer) == ("non-finite", "fc2.weight")
 
 
-def test_a_library_s_damping(kfac):
-    dump = {"steps": 9, "damping": math.nan, "layers": {"fc": {"A": gram(4), "G": gram(3)}}}
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_library_s_damping(kfac, value):
+    dump = {"steps": 9, "damping": value, "layers": {"fc": {"A": gram(4), "G": gram(3)}}}
     assert findings(dump) == [("non-finite", "damping")]
 
 
-def test_a_score_and_a_limit_of_infinity_pass(kfac):
+@pytest.mark.parametrize("key", ["max_grad_norm", "max_lr", "growth_rate", "max_precond_dim"])
+@pytest.mark.parametrize("value", [math.inf, np.array(math.inf)])
+def test_a_score_and_a_limit_of_infinity_pass(kfac, key, value):
     checkpoint = adamw() | {"accuracy": math.nan}
-    checkpoint["optimizer"]["param_groups"][0]["max_grad_norm"] = math.inf
+    checkpoint["optimizer"]["param_groups"][0][key] = value
     assert findings(checkpoint) == []
 
 
-def test_history_goes_back_to_before_it(kfac):
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_history_goes_back_to_before_it(kfac, value):
     run = training()
-    run[80]["optimizer"]["param_groups"][0]["lr"] = math.nan
+    run[80]["optimizer"]["param_groups"][0]["lr"] = value
     save_run("run", run)
     report = kfac("history run --json").json
     assert (report["first_bad"], report["last_good"]) == (80, 70)
