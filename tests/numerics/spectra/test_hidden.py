@@ -37,6 +37,15 @@ def test_the_verdict_is_that_of_the_matrix_before_scaling(place, value, count, s
     assert k.condition(scaled).rows[0]["status"] == "indefinite"
 
 
+@pytest.mark.parametrize("count", [1, 50])
+def test_the_finding_quotes_no_limit_as_if_it_were_rounding(count):
+    matrix = covariance(64)
+    matrix[5, 5] = -0.5
+    (finding,) = k.check(with_large(matrix, count, 3e3)).findings
+    assert "that is beyond float32 rounding among its" in finding.message
+    assert "explains" not in finding.message
+
+
 @pytest.mark.parametrize("damping", [None, 1e-2, 1e3, 1e9])
 def test_the_quick_paths_for_wide_factors_find_it_too(damping):
     matrix = covariance(1000)

@@ -11,7 +11,7 @@ from kfac_cli.commands.check.wording import (
 from kfac_cli.measuring.outliers import outliers_of
 from kfac_cli.numerics.precision import EPS, HALF
 from kfac_cli.numerics.spectra.hidden import REACH
-from kfac_cli.numerics.spectra.measurements import Status
+from kfac_cli.numerics.spectra.measurements import Measurements, Status
 from kfac_cli.rules.rule import Hit, Need
 
 
@@ -44,16 +44,24 @@ class Indefinite(CheckRule[FactorCase]):
         profile = case.profile
         evidence = (
             f"smallest eigenvalue {undamped.low:.3g} beside a largest of {undamped.high:.3g}, and "
-            f"{profile.precision} rounding explains {-case.measured.negative_floor:.2g}"
+            f"{_against_rounding(case.measured)}"
         )
         is_hidden = case.measured.hidden_floor is not None
-        if is_hidden and profile.outliers:
-            evidence += f" among its other features, as {outliers_of(profile)}"
-        elif is_hidden:
-            evidence += " among its small features"
         depth = -undamped.low / profile.frobenius
         # No type's rounding reaches a fair share of the features' own size.
         is_deep = is_hidden and 0 < profile.witness_level < REACH * -undamped.low
         if profile.precision not in HALF and depth < 2 * EPS["bfloat16"] and not is_deep:
             return Hit(evidence, WIDENED, name_the_type(self.remedy), gravity=depth)
         return Hit(evidence, "A sum of outer products has no negative eigenvalue.", gravity=depth)
+
+
+def _against_rounding(measured: Measurements) -> str:
+    """Say why the negative eigenvalue is no rounding."""
+    profile = measured.profile
+    if measured.hidden_floor is None:
+        return f"{profile.precision} rounding explains {-profile.floor:.2g}"
+    # That floor may be a test's cautious limit, far beyond real rounding, so it is not quoted.
+    beyond = f"that is beyond {profile.precision} rounding"
+    if profile.outliers:
+        return f"{beyond} among its other features, as {outliers_of(profile)}"
+    return f"{beyond} among its small features"
