@@ -180,9 +180,9 @@ def on_optimisers(parameters: Sequence[Parameter]) -> Iterator[Remark]:
         plain = [x for x in own if not x.layer.entries]
         for library in dict.fromkeys(x.layer.library for x in plain if x.layer.library):
             yield Recognised(source, library.name, library.action)
-        unknown = [
-            x for x in plain if not x.layer.library and optimiser_of(x.layer) not in spoken_for
-        ]
+        # A state is known to lack an array only where its settings identify its optimiser.
+        unnamed = [x for x in plain if not (x.layer.library or x.moments.absent)]
+        unknown = [x for x in unnamed if optimiser_of(x.layer) not in spoken_for]
         if unknown:
             yield Message("note", f"{source}: {_not_tested(unknown)}")
 

@@ -54,6 +54,14 @@ def test_each_array_of_pytorch_s_optimisers_lost_or_cut(torch, name, options):
             assert errors(checkpoint) == {("inconsistent", "0.weight")}, key
 
 
+@pytest.mark.parametrize("key", ["exp_avg", "exp_avg_sq"])
+def test_an_adam_that_lost_a_moment_is_not_called_unknown(key):
+    checkpoint = adamw()
+    del checkpoint["optimizer"]["state"][2][key]
+    assert errors(checkpoint) == {("inconsistent", "fc2.weight")}
+    assert "is unknown" not in str(kfac_cli.check(checkpoint))
+
+
 @pytest.mark.parametrize("key", ["Q", "GG", "exp_avg", "exp_avg_sq"])
 def test_soap_needs_all_its_arrays(key):
     checkpoint = soap()
