@@ -81,6 +81,7 @@ class Snapshot:
     notes: tuple[str, ...] = ()  # what the user should know of how the source was read
     named: bool = False  # the address names one array
     partial: bool = False  # the address names a part of a stored array
+    has_given_names: bool = False  # the user listed the names of the optimiser's parameters
     step: int | None = None  # as the training loop recorded it
     # Reads the loss, the settings and the like that the training loop recorded.
     records: Callable[[], Records] = Records

@@ -28,6 +28,7 @@ class Parameter(NamedTuple):
     moments: Moments
     measured: MeasuredState
     optimiser_size: int  # how many parameters of its optimiser have a state, selected or not
+    has_given_name: bool  # the user listed it
 
 
 def measure_parameters(
@@ -47,7 +48,10 @@ def measure_parameters(
             if not (moments.judged or moments.rest or has_curvature or is_bare):
                 continue
             size = sizes[optimiser_of(layer)]
-            selected.append(Parameter(snapshot.source, layer, moments, MeasuredState(), size))
+            is_given = snapshot.has_given_names
+            selected.append(
+                Parameter(snapshot.source, layer, moments, MeasuredState(), size, is_given)
+            )
             if moments.judged:
                 lead = moments.judged[0]
                 weight = layer.weight if layer.weight and selection.covers(layer.weight) else None
@@ -89,14 +93,14 @@ def parameter_cases(
     sizes = Counter((parameter.source, parameter.layer.group) for parameter in parameters)
     with_first: Counter[tuple[str, str]] = Counter()
     with_second: Counter[tuple[str, str]] = Counter()
-    for source, layer, moments, measured, _ in parameters:
+    for source, layer, moments, measured, *_ in parameters:
         for tally, entry in ((with_first, moments.first), (with_second, moments.second)):
             stats = measured.finite(entry)
             if stats and stats.peak:
                 tally[source, layer.group] += 1
     wiped = _firsts_of_wiped(parameters)
     cases = []
-    for source, layer, moments, measured, _ in parameters:
+    for source, layer, moments, measured, _, has_given_name in parameters:
         names = [layer.name, *(entry.name for entry in (*moments.judged, *layer.entries))]
         group = source, layer.group
         case = ParameterCase(
@@ -110,6 +114,7 @@ def parameter_cases(
             peers_have_first=2 * with_first[group] >= sizes[group],
             peers_have_second=2 * with_second[group] >= sizes[group],
             stands_for_wiped=layer in wiped,
+            has_given_name=has_given_name,
         )
         cases.append(case)
     return cases

@@ -111,6 +111,8 @@ class ParameterCase(Case):
     peers_have_second: bool = False
     # Whether it is the first parameter of an Adam whose moments are all zero, well into a run.
     stands_for_wiped: bool = False
+    # Whether the user's list of names is what pairs its state with its weight.
+    has_given_name: bool = False
 
 
 @dataclass(kw_only=True, eq=False)

@@ -67,7 +67,7 @@ def snapshot(store: Store, options: ReadOptions) -> Snapshot:
         if names_only_stored_form(whole):
             return snapshot(store, options._replace(raw=True))
         notes = _notes(store, options, bool(dumps), has_optimiser=bool(optimisers.parameters))
-        whole = replace(whole, notes=tuple(notes))
+        whole = replace(whole, notes=tuple(notes), has_given_names=options.names is not None)
 
     part = narrowed(whole, store.lone)
     part = _with_plain_layers(part, store.lone, optimisers)

@@ -1,6 +1,8 @@
 """States that have lost an array or do not fit their weight, and those that only look so."""
 
 import copy
+import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -155,6 +157,19 @@ def test_a_weight_that_was_resized_is_found_without_names(name, shape, groups):
     assert not errors(checkpoint)
     checkpoint["model"][name] = noise(*shape)
     assert errors(checkpoint) == {("inconsistent", name)}
+
+
+def test_names_in_the_wrong_order_are_suspected_before_the_checkpoint(kfac):
+    checkpoint = adamw()
+    Path("c.pkl").write_bytes(pickle.dumps(checkpoint))
+    Path("right").write_text("\n".join(checkpoint["model"]))
+    Path("wrong").write_text("\n".join(reversed(checkpoint["model"])))
+    assert kfac("check c.pkl --names right").code == 0
+    result = kfac("check c.pkl --names wrong")
+    assert (result.code, "First check that --names lists" in result.out) == (1, True)
+
+    checkpoint["model"]["fc3.weight"] = noise(6, 12)
+    assert "First check" not in str(kfac_cli.check(checkpoint))
 
 
 @pytest.mark.parametrize("head", [None, (7, 5), (8, 12)], ids=["outside", "unlike", "share"])

@@ -6,6 +6,7 @@ from kfac_cli.commands.check.rule import ArrayHit
 from kfac_cli.commands.check.subjects import ParameterCase
 from kfac_cli.model.arrays import Shape
 from kfac_cli.numerics.precision import EPS, SMALLEST_NORMAL, float_type
+from kfac_cli.spelling import option
 from kfac_cli.text import dims
 
 
@@ -33,7 +34,7 @@ def wrong_shape(case: ParameterCase) -> ArrayHit | None:
             fits = _is_reduced_from if entry in moments.reduced else _is_part_of
             if not fits(shape, whole):
                 evidence = f"it is {dims(shape)}, and its weight {dims(whole)}"
-                return ArrayHit(evidence, cause, array=entry)
+                return ArrayHit(evidence, cause, _doubt_the_names(case), array=entry)
     for entry in own[1:]:
         if entry.array.size != own[0].array.size:
             evidence = (
@@ -83,5 +84,16 @@ def master_unlike_weight(case: ParameterCase) -> ArrayHit | None:
         f"the master copy is {amount} off its weight, and rounding explains {eps:.1%}",
         "It was saved out of place, or the weight was changed without it. The next step will "
         "replace the weight with it.",
+        _doubt_the_names(case),
         array=master,
+    )
+
+
+def _doubt_the_names(case: ParameterCase) -> str | None:
+    """Return the remedy for a state unlike its weight, if the user's names paired the two."""
+    if not case.has_given_name:
+        return None
+    return (
+        f"First check that {option('names')} lists the parameters in the optimiser's order, group "
+        "by group. If it does, resume from another checkpoint."
     )
