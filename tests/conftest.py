@@ -38,7 +38,10 @@ def no_terminal_width(monkeypatch):
 
 @pytest.fixture
 def torch():
-    return pytest.importorskip("torch")
+    """PyTorch, seeded, so that a test draws the same numbers whichever tests ran before it."""
+    module = pytest.importorskip("torch")
+    module.manual_seed(0)
+    return module
 
 
 class Result(NamedTuple):
