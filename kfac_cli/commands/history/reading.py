@@ -7,8 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from kfac_cli import globs
 from kfac_cli.commands.history.checkpoints import Candidate
+from kfac_cli.commands.history.following import (
+    followed_layers,
+    idle_globs,
+    moments_of,
+    selected_part,
+)
 from kfac_cli.commands.history.logits import largest_spread
 from kfac_cli.commands.history.stats import (
     AxisStats,
@@ -30,7 +35,7 @@ from kfac_cli.options.config import Config
 from kfac_cli.report.remarks import Message, Recognised, Remark
 from kfac_cli.sources.layouts.attention import attention_layers
 from kfac_cli.sources.opening import Sources, described
-from kfac_cli.sources.selection import Selection, names_of, selectable
+from kfac_cli.sources.selection import Selection
 from kfac_cli.sources.skipped import left_out
 from kfac_cli.text import count, some
 
@@ -106,7 +111,7 @@ class _Reader:
         unselected: set[Entry | None] = set()
         counters = []
         for layer in layers:
-            if chosen := self._selected_part(layer):
+            if chosen := selected_part(layer, self.selection):
                 parameters[layer.owner or layer.name].append(chosen)
             else:
                 unselected.update([*layer.entries, layer.weight])
@@ -117,23 +122,8 @@ class _Reader:
         checkpoint = CheckpointStats(
             stats, self._bad_arrays(), libraries, snapshot.records(), max(counters, default=0)
         )
-        return Outcome(checkpoint, self._remarks(searched), self._idle_globs(layers))
-
-    def _selected_part(self, layer: Layer) -> Layer | None:
-        """Return `layer` without the arrays that are not selected, or None if none is left."""
-
-        def kept(entry: Entry) -> Entry | None:
-            return entry if self.selection.globs.cover(_names_in(layer, entry)) else None
-
-        chosen = layer.mapped(kept)
-        own = layer.entries or [*_moments_of(layer), *filter(None, [layer.weight])]
-        if not any(map(kept, own)):
-            return None
-        # A layer that is selected brings its weight, unless that is excluded by name.
-        excluding = globs.Globs(exclude=self.selection.exclude)
-        if layer.weight and not excluding.cover(names_of(layer.weight)):
-            return replace(chosen, weight=None)
-        return chosen
+        given = [*self.selection.select, *self.config.override_globs]
+        return Outcome(checkpoint, self._remarks(searched), idle_globs(given, snapshot, layers))
 
     def _fingerprint(self, entry: Entry, title: str | None, **wanted: bool) -> Fingerprint:
         """Return the fingerprint of `entry`, with what is `wanted` if it has not been read yet."""
@@ -148,7 +138,7 @@ class _Reader:
         is_cut = len(pieces) > 1
         layer = replace(first.without_arrays(), name=owner if is_cut else first.name)
         title = layer.model_name or layer.name
-        moments = _moments_of(first)
+        moments = moments_of(first)
         state = self._state_stats(pieces, title)
         arrays = [entry.name for piece in pieces for entry in piece.entries]
         precision = self.config.settings([layer.name, *arrays], layer.model_name).precision
@@ -285,50 +275,6 @@ class _Reader:
             text = f"the verdict leaves out {arrays} that cannot be read: {some(unread, 3)}."
             remarks.append(Message("warning", text))
         return remarks
-
-    def _idle_globs(self, layers: Sequence[Layer]) -> set[str]:
-        given = [*self.selection.select, *self.config.override_globs]
-        if not given:
-            return set()
-        held = list(selectable([self.snapshot], by_layer=True))
-        for layer in layers:
-            entries = [*layer.entries, *_moments_of(layer), *filter(None, [layer.weight])]
-            held += [_names_in(layer, entry) for entry in entries]
-        return set(globs.unmatched(given, held))
-
-
-def followed_layers(snapshot: Snapshot) -> list[Layer]:
-    """Return what `history` follows in a checkpoint. Each weight is in one of these at most.
-
-    First come the layers with curvature, then the optimisers' other parameters, and then the
-    weights that belong to neither. A matrix that only its shape made a factor counts only where
-    there is nothing else.
-    """
-    curved = [layer for layer in snapshot.layers if layer.entries and not layer.is_weight]
-    layers = [layer for layer in curved if not layer.presumed]
-    if not layers and not snapshot.parameters:
-        layers = curved
-    owners = {layer.owner for layer in layers}
-    weights = {layer.weight for layer in layers if layer.weight}
-    for parameter in snapshot.parameters:
-        is_followed = parameter.owner in owners or parameter.weight in weights
-        if not is_followed and (parameter.moments or parameter.weight):
-            layers.append(parameter)
-    taken = {entry for layer in layers for entry in (layer.weight, *layer.entries)}
-    for name, weight in snapshot.weights.items():
-        if weight not in taken and weight.array.size:
-            layers.append(Layer(weight.name, (), model_name=name, weight=weight))
-    return layers
-
-
-def _moments_of(layer: Layer) -> list[Entry]:
-    return [*layer.moments.judged, *layer.moments.rest] if layer.moments else []
-
-
-def _names_in(layer: Layer, entry: Entry) -> globs.Names:
-    """Return an array's names as in `check`. Its owners include the name that its row has here."""
-    names = names_of(entry, layer.name) if layer.is_layer else names_of(entry)
-    return names._replace(owners=[*names.owners, layer.name, layer.owner, layer.model_name])
 
 
 def _is_zero_or_identity(matrix: Fingerprint, width: int) -> bool:
