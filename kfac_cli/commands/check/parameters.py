@@ -23,12 +23,16 @@ from kfac_cli.text import count, some
 class Parameter(NamedTuple):
     """A selected parameter, with those of its moments that are selected."""
 
-    source: str
+    snapshot: Snapshot
     layer: Layer
     moments: Moments
     measured: MeasuredState
     optimiser_size: int  # how many parameters of its optimiser have a state, selected or not
-    has_given_name: bool  # the user listed it
+
+    @property
+    def source(self) -> str:
+        """What reports call the source that it lies in."""
+        return self.snapshot.source
 
 
 def measure_parameters(
@@ -48,10 +52,7 @@ def measure_parameters(
             if not (moments.judged or moments.rest or has_curvature or is_bare):
                 continue
             size = sizes[optimiser_of(layer)]
-            is_given = snapshot.has_given_names
-            selected.append(
-                Parameter(snapshot.source, layer, moments, MeasuredState(), size, is_given)
-            )
+            selected.append(Parameter(snapshot, layer, moments, MeasuredState(), size))
             if moments.judged:
                 lead = moments.judged[0]
                 weight = layer.weight if layer.weight and selection.covers(layer.weight) else None
@@ -93,18 +94,18 @@ def parameter_cases(
     sizes = Counter((parameter.source, parameter.layer.group) for parameter in parameters)
     with_first: Counter[tuple[str, str]] = Counter()
     with_second: Counter[tuple[str, str]] = Counter()
-    for source, layer, moments, measured, *_ in parameters:
+    for snapshot, layer, moments, measured, _ in parameters:
         for tally, entry in ((with_first, moments.first), (with_second, moments.second)):
             stats = measured.finite(entry)
             if stats and stats.peak:
-                tally[source, layer.group] += 1
+                tally[snapshot.source, layer.group] += 1
     wiped = _firsts_of_wiped(parameters)
     cases = []
-    for source, layer, moments, measured, _, has_given_name in parameters:
+    for snapshot, layer, moments, measured, _ in parameters:
         names = [layer.name, *(entry.name for entry in (*moments.judged, *layer.entries))]
-        group = source, layer.group
+        group = snapshot.source, layer.group
         case = ParameterCase(
-            source=source,
+            source=snapshot.source,
             name=layer.name,
             settings=config.settings(names, layer.model_name),
             layer=layer,
@@ -114,7 +115,7 @@ def parameter_cases(
             peers_have_first=2 * with_first[group] >= sizes[group],
             peers_have_second=2 * with_second[group] >= sizes[group],
             stands_for_wiped=layer in wiped,
-            has_given_name=has_given_name,
+            has_given_name=snapshot.has_given_names,
         )
         cases.append(case)
     return cases
