@@ -32,7 +32,6 @@ def errors(checkpoint, **options):
 
 def trained(torch, name, options, steps=5):
     """Return a checkpoint of PyTorch's own optimiser, whose state 0 is that of `0.weight`."""
-    torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.Tanh(), torch.nn.Linear(9, 3))
     optimiser = getattr(torch.optim, name)(model.named_parameters(), **options)
     for _ in range(steps):

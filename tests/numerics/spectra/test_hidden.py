@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kfac_cli as k
-from tests.support import gram, noise
+from tests.support import gram
 
 
 def is_indefinite(source, **options):
@@ -18,17 +18,12 @@ def with_large(matrix, count, scale, dtype=np.float32):
     return (matrix * np.outer(scales, scales)).astype(dtype)
 
 
-def covariance(width):
-    x = noise(8 * width, width)
-    return x.T @ x / len(x)
-
-
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("scale", [1, 3e3, 1e8, 1e12])
 @pytest.mark.parametrize("count", [1, 20, 50])
 @pytest.mark.parametrize(("place", "value"), [((5, 5), -0.5), ((5, 6), 2.0)])
 def test_the_verdict_is_that_of_the_matrix_before_scaling(place, value, count, scale, dtype):
-    matrix = covariance(64)
+    matrix = gram(64, samples=512)
     assert not is_indefinite(with_large(matrix, count, scale, dtype))
     matrix[place] = matrix[place[::-1]] = value
     assert np.linalg.eigvalsh(matrix)[0] < -0.4
@@ -39,7 +34,7 @@ def test_the_verdict_is_that_of_the_matrix_before_scaling(place, value, count, s
 
 @pytest.mark.parametrize("count", [1, 50])
 def test_the_finding_quotes_no_limit_as_if_it_were_rounding(count):
-    matrix = covariance(64)
+    matrix = gram(64, samples=512)
     matrix[5, 5] = -0.5
     (finding,) = k.check(with_large(matrix, count, 3e3)).findings
     assert "that is beyond float32 rounding among its" in finding.message
@@ -48,7 +43,7 @@ def test_the_finding_quotes_no_limit_as_if_it_were_rounding(count):
 
 @pytest.mark.parametrize("damping", [None, 1e-2, 1e3, 1e9])
 def test_the_quick_paths_for_wide_factors_find_it_too(damping):
-    matrix = covariance(1000)
+    matrix = gram(1000, samples=8000)
     assert not is_indefinite(with_large(matrix, 400, 3e3), damping=damping)
     matrix[5, 5] = -0.5
     assert is_indefinite(with_large(matrix, 400, 3e3), damping=damping)
